@@ -1,0 +1,14 @@
+"""The built-in patches, one module each.
+
+These modules only declare: listing the patches must not import torch or Megatron, so each hook imports what it
+needs when it runs. Code that builds on Megatron's classes lives in `support`.
+"""
+
+MEGATRON = {"megatron-core": "==0.21.*"}
+FLA = {"fla-core": "==0.6.*"}
+MODEL = "megatron.core.transformer.module:MegatronModule"
+VALIDATE_ARGS = "megatron.training.arguments:validate_args"
+ATTENTION = "megatron.core.transformer.attention:Attention"
+MLA = "megatron.core.transformer.multi_latent_attention:MultiLatentAttention"
+KDA = "megatron.core.ssm.gated_delta_net.kda:KimiDeltaAttention"
+APPLY_ROTARY = "megatron.core.models.common.embeddings.rope_utils:apply_rotary_pos_emb"

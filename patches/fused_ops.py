@@ -1,0 +1,106 @@
+"""Fuse weight-gradient accumulation, rotary, the KDA layer and the optimizer's passes, without apex."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from yunmo_megatron import Patch, Settings
+from yunmo_patches import KDA, MEGATRON, MODEL, VALIDATE_ARGS
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+patch = Patch(
+    "fused-ops", default=True, device="cuda", order=30, requires=["compat"], supports=MEGATRON, precedes=MODEL
+)
+
+# With this in the place of apex's extension, Megatron's linear layers and embedding add to the fp32 buffer.
+patch.alias(
+    "fused_weight_gradient_mlp_cuda",
+    "yunmo_patches.support.weight_gradient",
+    importers=["megatron.core.tensor_parallel.layers"],
+)
+
+
+@patch.before(VALIDATE_ARGS, "args", proof=False)
+def compile_only_what_fuses_something(arguments: dict[str, Any], settings: Settings) -> None:
+    """Without bias and dropout, the compiled residual step is a single addition."""
+    args = arguments["args"]
+    args.bias_dropout_fusion &= args.add_bias_linear or args.hidden_dropout > 0
+
+
+@patch.wrap("megatron.training.kernel_warmup:warmup_training_kernels", proof=False)
+@patch.wrap("megatron.training.initialize:_warmup_jit_function", proof=False)
+def skip_the_warm_up(original: Callable[..., None], settings: Settings, *args: Any, **kwargs: Any) -> None:
+    """It compiles functions that are not used, on tensors as long as the whole sequence."""
+
+
+@patch.wrap("megatron.core.models.common.embeddings.rope_utils:_apply_rotary_pos_emb_bshd")
+def rotate_in_one_kernel(
+    original: Callable[..., Tensor], settings: Settings, t: Tensor, freqs: Tensor, *args: Any, **kwargs: Any
+) -> Tensor:
+    from yunmo_megatron.attention.rotary import rotate
+
+    others = [value for name, value in kwargs.items() if name != "mscale"]
+    if args or any(others) or not t.is_cuda or t.dim() != 4 or freqs.shape[:3] != (len(t), 1, 1):
+        return original(t, freqs, *args, **kwargs)  # interleaved, inverse or multimodal
+    return rotate(t, freqs.flatten(1), kwargs.get("mscale", 1.0))
+
+
+@patch.wrap(f"{KDA}.forward")
+def run_kda_without_copies(
+    original: Callable[..., Any],
+    settings: Settings,
+    self: Any,
+    hidden_states: Tensor,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    from yunmo_patches.support.kda_mixer import obstacle, run_mixer
+
+    if obstacle(self) or self.pg_collection.cp.size() > 1 or not self.config.gradient_accumulation_fusion:
+        return original(self, hidden_states, *args, **kwargs)
+    return run_mixer(self, hidden_states, args, kwargs, lambda layer, x, documents: layer(x, documents))
+
+
+patch.rewrite(
+    "megatron.core.optimizer:_get_megatron_optimizer_based_on_param_groups",
+    "adam_cls = torch.optim.AdamW if config.decoupled_weight_decay else torch.optim.Adam",
+    after="kwargs['fused'] = True",
+)
+
+
+@patch.replace("megatron.core.utils:local_multi_tensor_l2_norm")
+def norm_without_waiting(
+    settings: Settings,
+    chunk_size: int,
+    noop_flag: Tensor,
+    tensor_lists: list[list[Tensor]],
+    per_tensor: bool,
+    *args: Any,
+) -> tuple[Tensor, None]:
+    """Stock brings each tensor's norm to the host by itself."""
+    import torch
+
+    norms = torch._foreach_norm(
+        [tensor for tensors in tensor_lists for tensor in tensors], dtype=torch.float32
+    )
+    return torch.stack(norms).norm().view(1), None
+
+
+@patch.wrap("megatron.core.utils:local_multi_tensor_scale")
+def scale_in_place(
+    original: Callable[..., None],
+    settings: Settings,
+    chunk_size: int,
+    noop_flag: Tensor,
+    tensor_lists: list[list[Tensor]],
+    scale: float,
+) -> None:
+    import torch
+
+    if tensor_lists[0] is not tensor_lists[1]:
+        original(chunk_size, noop_flag, tensor_lists, scale)
+    elif tensor_lists[0]:
+        torch._foreach_mul_(tensor_lists[0], scale)

@@ -1,0 +1,80 @@
+"""Run each KDA layer one segment at a time, and replay the segments for the backward pass."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from yunmo_megatron import Option, Patch, Settings
+from yunmo_patches import FLA, KDA, MEGATRON, MODEL, VALIDATE_ARGS
+from yunmo_patches.support.arguments import refuse_sharded_weights
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+patch = Patch(
+    "kda-serial",
+    order=50,
+    requires=["compat"],
+    supports=MEGATRON | FLA,
+    precedes=MODEL,
+    enabled_by=lambda engine: engine.recurrent_segment_tokens > 0,
+    engine_defaults={"recurrent_segment_tokens": 8192},
+    engine_requires={"recurrent_packed_documents": True, "recurrent_official_forward_serial_backward": True},
+    engine_off={
+        "recurrent_segment_tokens": 0,
+        "recurrent_packed_documents": False,
+        "recurrent_official_forward_serial_backward": False,
+    },
+    options={
+        "whole_layer": Option(
+            True,
+            "Projections, convolution, norm and output go by segments too; false is the delta rule alone",
+        )
+    },
+)
+
+
+@patch.before(VALIDATE_ARGS, "args", proof=False)
+def check_flags(arguments: dict[str, Any], settings: Settings) -> None:
+    if settings.options["whole_layer"]:
+        refuse_sharded_weights(arguments["args"], settings)
+
+
+@patch.after(f"{KDA}.__init__", proof=False)
+def attach_serial_engine(mixer: nn.Module, settings: Settings) -> None:
+    from yunmo_megatron.kda import configure_kda_mixer_runtime
+
+    configure_kda_mixer_runtime(mixer, settings.engine)
+    scope = (
+        "whole layer" if _limit(mixer, settings) is None else f"delta rule only ({_limit(mixer, settings)})"
+    )
+    settings.note(f"{scope}, on {'FLA kernels' if settings.device == 'cuda' else 'the PyTorch reference'}")
+
+
+@patch.wrap(f"{KDA}.forward")
+def run_the_whole_layer_by_segments(
+    original: Callable[..., Any],
+    settings: Settings,
+    self: Any,
+    hidden_states: Tensor,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    from yunmo_patches.support.kda_mixer import run_mixer
+
+    tokens = self._yunmo_kda_training_engine["segment_size"]
+    if not tokens or _limit(self, settings):
+        return original(self, hidden_states, *args, **kwargs)
+    return run_mixer(
+        self, hidden_states, args, kwargs, lambda layer, x, documents: layer.by_segments(x, tokens, documents)
+    )
+
+
+def _limit(mixer: Any, settings: Settings) -> str | None:
+    """Why only the delta rule can go by segments, if so."""
+    from yunmo_patches.support.kda_mixer import obstacle
+
+    if not settings.options["whole_layer"]:
+        return "as set"
+    return "context parallelism" if mixer.pg_collection.cp.size() > 1 else obstacle(mixer)

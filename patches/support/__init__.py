@@ -1,0 +1,1 @@
+"""What the patches need that knows Megatron's insides. Imported only once a hook runs."""

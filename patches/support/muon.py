@@ -1,0 +1,117 @@
+"""`MuonClip` as the inner optimizer for a Megatron model's matrices."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from megatron.core.optimizer.emerging_optimizers import EmergingOptimizerEntry, _is_muon_excluded
+from megatron.core.optimizer.optimizer_config import ParamKey, ParamPredicate
+from megatron.core.tensor_parallel import VocabParallelEmbedding
+from megatron.core.transformer.attention import SelfAttention
+from megatron.core.transformer.moe.router import Router
+from megatron.core.transformer.moe.shared_experts import SharedExpertMLP
+from megatron.core.transformer.qkv_layout import QKVLayout
+from torch import Tensor, nn
+
+from yunmo_megatron import ConfigError, Settings
+from yunmo_megatron.optim import MuonClip
+from yunmo_megatron.optim.layout import weight_parts
+from yunmo_megatron.optim.muonclip import Layout
+
+_MUON_OPTIONS = (
+    "momentum",
+    "nesterov",
+    "newton_schulz_steps",
+    "newton_schulz_coefficients",
+    "rms_scale_factor",
+)
+
+
+def options_in_force(settings: Settings) -> Any:
+    return settings.state.get("options", settings.options)
+
+
+class MegatronMuon(MuonClip):
+    """Megatron sets each group's learning rate and weight decay, and later swaps in master weights."""
+
+    def __init__(self, groups: list[dict[str, Any]], settings: Settings, layouts: dict[Any, Layout]) -> None:
+        options = options_in_force(settings)
+        self._options = {name: options[name] for name in _MUON_OPTIONS}
+        super().__init__(groups, lr=options["lr"], weight_decay=options["weight_decay"], **self._options)
+        self.bucket_elements, self._model_layouts = options["bucket_elements"], layouts
+        self.register_step_pre_hook(lambda *_: settings.mark_fired())
+
+    def layout_of(self, param: Tensor) -> Layout:
+        if param not in self.layouts:
+            self.layouts = {
+                getattr(own, "main_param", own): layout for own, layout in self._model_layouts.items()
+            }
+        return self.layouts[param]
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """A checkpoint brings the state. The options stay those of this run."""
+        super().load_state_dict(state_dict)
+        for group in self.param_groups:
+            group.update(self._options)
+
+
+def optimizer_entry(settings: Settings) -> EmergingOptimizerEntry:
+    def arguments(config: Any, model_chunks: Sequence[nn.Module], groups: Any) -> dict[str, Any]:
+        return {"settings": settings, "layouts": dict(_layouts(model_chunks, groups))}
+
+    def create_state(optimizer: MegatronMuon, config: Any = None) -> None:
+        for group in optimizer.param_groups:
+            for param in group["params"]:
+                optimizer.momentum_of(param)
+
+    excluded = ParamKey(predicate=ParamPredicate(name="muon_excluded", fn=_is_muon_excluded))
+    return EmergingOptimizerEntry(
+        optimizer_cls=MegatronMuon,
+        init_state_fn=create_state,
+        config_to_kwargs=arguments,
+        default_param_overrides={excluded: {"optimizer": "adam"}},
+    )
+
+
+def mark_adamw_weights(model_chunks: Sequence[nn.Module]) -> None:
+    """Megatron already leaves out the output layer and all that is not 2-D. These 2-D weights are no linear maps."""
+    for module in (module for chunk in model_chunks for module in chunk.modules()):
+        if isinstance(module, Router | nn.Embedding | VocabParallelEmbedding | SharedExpertMLP):
+            for weight in module.parameters(recurse=False):
+                weight.use_muon = False  # type: ignore[attr-defined]
+
+
+def _layouts(model_chunks: Sequence[nn.Module], groups: Any) -> Iterator[tuple[Tensor, Layout]]:
+    for parent in (module for chunk in model_chunks for module in chunk.modules()):
+        for name, child in parent.named_children():
+            for weight in child.parameters(recurse=False):
+                if name in ("linear_fc1", "linear_fc2") and weight.dim() > 2:
+                    raise ConfigError(
+                        "Patch 'muonclip' needs a weight for each expert, not one grouped weight."
+                    )
+                if _is_muon_excluded(weight):
+                    continue
+                group = groups.expt_tp if getattr(weight, "expert_tp", False) else groups.tp
+                # `partition_dim` is set on replicated weights too; only the flag tells them apart.
+                split = weight.partition_dim if getattr(weight, "tensor_model_parallel", False) else None  # type: ignore[attr-defined]
+                sections = _sections(parent, name, len(weight))
+                parts = weight_parts(
+                    weight.shape, split=split, rank=group.rank(), ranks=group.size(), sections=sections
+                )
+                yield weight, Layout(parts, group)
+
+
+def _sections(parent: Any, name: str, rows: int) -> Sequence[int] | None:
+    """The repeating pattern of logical matrices in the rows of the sub-module `name`."""
+    if name == "linear_qkv" and isinstance(parent, SelfAttention):
+        return QKVLayout.from_transformer_config(parent.config).projection_split_shapes
+    if name == "linear_kv_up_proj":
+        return parent.config.qk_head_dim, parent.config.v_head_dim
+    if name == "linear_fc1" and parent.config.gated_linear_unit:
+        if getattr(parent.config, "moe_mlp_glu_interleave_size", None):
+            raise ConfigError(
+                "Patch 'muonclip' cannot tell gate from up in interleaved weights. Drop the interleaving."
+            )
+        return rows // 2, rows // 2
+    if name == "in_proj":
+        return getattr(parent, "in_proj_split_sections", None)
+    return None

@@ -1,0 +1,16 @@
+"""Reading document edges from Megatron's `PackedSeqParams`."""
+
+from typing import Any
+
+from yunmo_megatron import ConfigError
+from yunmo_megatron.sequence import Documents
+
+
+def documents_of(packed: Any) -> Documents | None:
+    """Padding at a document's end counts as part of it: it comes last, so no real token can see it."""
+    if packed is None or packed.qkv_format != "thd":
+        return None
+    if packed.local_cp_size is not None:
+        raise ConfigError("Dynamic context parallelism needs Transformer Engine's attention.")
+    padded = packed.cu_seqlens_q_padded
+    return Documents.of(packed.cu_seqlens_q if padded is None else padded)

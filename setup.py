@@ -1,0 +1,16 @@
+"""Package layout. `patches/` installs as `yunmo_patches`; everything else is in pyproject.toml."""
+
+from setuptools import find_packages, setup
+
+setup(
+    packages=[
+        *find_packages(include=["yunmo_megatron", "yunmo_megatron.*"]),
+        "yunmo_patches",
+        *(f"yunmo_patches.{name}" for name in find_packages("patches")),
+    ],
+    package_dir={"yunmo_patches": "patches"},
+    package_data={
+        "yunmo_megatron": ["py.typed", "recipes/*.yaml", "training/*.json"],
+        "yunmo_patches": ["py.typed", "presets/*.json"],
+    },
+)

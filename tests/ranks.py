@@ -1,0 +1,129 @@
+"""Running a function on real ranks, each in a process of its own."""
+
+import contextlib
+import multiprocessing
+import os
+import pickle
+import socket
+import sys
+import tempfile
+import time
+import traceback
+from multiprocessing.connection import wait
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+_FORKS = multiprocessing.get_context("forkserver")
+_FORKS.set_forkserver_preload(["tests.preload"])
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def rank_environment(rank, world, port):
+    return {
+        "RANK": str(rank),
+        "LOCAL_RANK": str(rank),
+        "WORLD_SIZE": str(world),
+        "LOCAL_WORLD_SIZE": str(world),
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(port),
+        "GLOO_SOCKET_IFNAME": "lo",
+    }
+
+
+def sharing_one_gpu(rank):
+    """NCCL refuses two ranks on one card, unless they seem to be on different hosts."""
+    return {
+        "LOCAL_RANK": "0",
+        "NCCL_HOSTID": f"rank{rank}",
+        "NCCL_SOCKET_IFNAME": "lo",
+        "NCCL_IB_DISABLE": "1",
+    }
+
+
+def _run_rank(function, args, environment, backend, folder):
+    os.environ.update(environment)
+    rank = int(environment["RANK"])
+    with open(folder / f"{rank}.out", "w") as out:
+        os.dup2(out.fileno(), 1)
+        os.dup2(out.fileno(), 2)
+    try:
+        if backend:
+            dist.init_process_group(backend)
+        result = True, function(*args)
+        if backend:
+            dist.barrier()
+    except BaseException:
+        result = False, traceback.format_exc()
+    (folder / f"{rank}.tmp").write_bytes(pickle.dumps(result))
+    (folder / f"{rank}.tmp").rename(folder / f"{rank}.result")
+    sys.stdout.flush()
+    os._exit(0 if result[0] else 1)
+
+
+def launch(function, world=1, *args, backend=None, gpu=False, timeout=300, environment=None):
+    """Each rank's result, and what they printed. A rank that was killed gives None."""
+    context, port = multiprocessing.get_context("spawn") if gpu else _FORKS, free_port()
+    with tempfile.TemporaryDirectory() as name:
+        folder, processes = Path(name), []
+        for rank in range(world):
+            own = {key: value for key, value in os.environ.items() if key.startswith(("YUNMO_", "HF_"))}
+            own |= (
+                rank_environment(rank, world, port)
+                | (sharing_one_gpu(rank) if gpu else {})
+                | (environment or {})
+            )
+            processes.append(context.Process(target=_run_rank, args=(function, args, own, backend, folder)))
+            processes[-1].start()
+        deadline = time.monotonic() + timeout
+        while (running := [p for p in processes if p.is_alive()]) and time.monotonic() < deadline:
+            wait([p.sentinel for p in running], 1)
+            if any(p.exitcode for p in processes):
+                deadline = min(deadline, time.monotonic() + 3)
+        for process in running:
+            process.kill()
+            process.join()
+        output = "".join((folder / f"{rank}.out").read_text() for rank in range(world))
+        paths = [folder / f"{rank}.result" for rank in range(world)]
+        results = [pickle.loads(path.read_bytes()) if path.exists() else (True, None) for path in paths]
+    if errors := [f"rank {rank}:\n{value}" for rank, (ok, value) in enumerate(results) if not ok]:
+        raise AssertionError("\n".join([output[-3000:], *errors]))
+    assert not running or any(p.exitcode for p in processes if p not in running), (
+        f"ranks hung:\n{output[-3000:]}"
+    )
+    return [value for _, value in results], output
+
+
+def on_ranks(function, world, *args, gpu=False):
+    """With a process group. Returns each rank's result."""
+    results, output = launch(_finished, world, function, args, backend="nccl" if gpu else "gloo", gpu=gpu)
+    assert all(results), f"a rank died:\n{output[-3000:]}"
+    return [result for (result,) in results]
+
+
+def in_a_process(function, *args):
+    """In a fresh process that has Megatron imported and unpatched."""
+    (result,), output = launch(_finished, 1, function, args)
+    assert result, f"the process died:\n{output[-3000:]}"
+    return result[0]
+
+
+def _finished(function, args):
+    return (function(*args),)
+
+
+@contextlib.contextmanager
+def collectives():
+    """The names of the collectives that run inside, as the profiler saw them."""
+    names = []
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        yield names
+    names += [
+        event.name.removeprefix("c10d::") for event in profile.events() if event.name.startswith("c10d::")
+    ]

@@ -1,0 +1,21 @@
+"""Named, checked patches for an unmodified megatron-core. Importing this package patches nothing."""
+
+from yunmo_megatron.api import apply
+from yunmo_megatron.config.engine import TRAINING_ENGINE_CONFIG_FIELDS, TrainingEngineConfig
+from yunmo_megatron.errors import ConfigError, DriftError, PatchError, RankMismatchError, YunmoError
+from yunmo_megatron.registry import Handle, Option, Patch, Settings
+
+__all__ = [
+    "TRAINING_ENGINE_CONFIG_FIELDS",
+    "ConfigError",
+    "DriftError",
+    "Handle",
+    "Option",
+    "Patch",
+    "PatchError",
+    "RankMismatchError",
+    "Settings",
+    "TrainingEngineConfig",
+    "YunmoError",
+    "apply",
+]

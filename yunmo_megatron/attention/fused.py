@@ -1,0 +1,91 @@
+"""Core attention on the best kernel for its inputs. No kernel builds a mask or logits of size S x S."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+
+from yunmo_megatron.attention import cudnn, flash, packed, reference
+from yunmo_megatron.attention.block import Attended, Block, Kernel
+from yunmo_megatron.attention.max_logits import MaxLogits
+from yunmo_megatron.sequence import Documents
+
+
+def kernel_for(q: Tensor, k: Tensor, v: Tensor, block: Block) -> Kernel:
+    if not q.is_cuda or q.element_size() != 2:
+        return reference
+    if not block.recurring or not cudnn.supports(q, k, v, block):
+        return flash
+    return packed if block.documents else cudnn
+
+
+def check_shapes(q: Tensor, k: Tensor, v: Tensor, documents: Documents | None, tokens: int) -> None:
+    """`tokens` is the length of the whole sequence, of which `q` may be a shard."""
+    if not (
+        q.dim() == k.dim() == v.dim() == 4 and k.shape[:3] == v.shape[:3] and q.shape[1::2] == k.shape[1::2]
+    ):
+        raise ValueError(
+            f"attention takes [s, b, h, d] tensors that fit, got {q.shape}, {k.shape}, {v.shape}"
+        )
+    if q.shape[2] % k.shape[2]:
+        raise ValueError(f"{q.shape[2]} query heads do not divide among {k.shape[2]} key-value heads")
+    if documents is not None and (q.shape[1] != 1 or documents.total != tokens):
+        raise ValueError(
+            f"packed documents need a batch of one with their {documents.total} tokens, "
+            f"got a batch of {q.shape[1]} with {tokens}"
+        )
+
+
+class FusedAttention(nn.Module):
+    """Softmax attention: multi-head, grouped-query, or with values of another width (MLA).
+
+    16-bit inputs on a GPU run on cuDNN or FlashAttention; all others on a plain PyTorch reference.
+    """
+
+    def __init__(self, *, scale: float | None = None, causal: bool = True, dropout: float = 0.0) -> None:
+        super().__init__()
+        self.scale, self.causal, self.dropout = scale, causal, dropout
+
+    def forward(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        *,
+        documents: Documents | None = None,
+        max_logits: MaxLogits | None = None,
+        causal: bool | None = None,
+    ) -> Tensor:
+        """`[s, b, h, d]`, `[s, b, groups, d]` and `[s, b, groups, dv]` give `[s, b, h, dv]`."""
+        check_shapes(query, key, value, documents, len(query))
+        causal = self.causal if causal is None else causal
+        if (causal and len(query) != len(key)) or (documents is not None and not causal):
+            raise ValueError("causal attention needs as many queries as keys, and documents need it causal")
+        block = Block(
+            scale=query.shape[-1] ** -0.5 if self.scale is None else self.scale,
+            causal=causal,
+            documents=documents,
+            dropout=self.dropout if self.training else 0.0,
+        )
+        return _Attention.apply(query, key, value, block, max_logits)
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, block: Block, max_logits: MaxLogits | None
+    ) -> Tensor:
+        ctx.kernel, ctx.block = kernel_for(q, k, v, block), block
+        with torch.autocast(q.device.type, enabled=False):
+            out, lse, ctx.rng = ctx.kernel.forward(q, k, v, block)
+            if max_logits is not None:
+                max_logits.observe(q, k, lse, block)
+        ctx.save_for_backward(q, k, v, out, lse)
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        q, k, v, out, lse = ctx.saved_tensors
+        return *ctx.kernel.backward(dout, q, k, v, ctx.block, Attended(out, lse, ctx.rng)), None, None

@@ -1,0 +1,83 @@
+"""Ulysses context parallelism (arXiv:2309.14509): trade tokens for heads, attend, and trade back."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from yunmo_megatron.sequence.exchange import Pending, gather_sequence, scatter_sequence
+from yunmo_megatron.sequence.zigzag import zigzag_order
+
+
+class UlyssesAttention(nn.Module):
+    """Runs `core` on the whole sequence for this rank's share of the heads.
+
+    Args:
+        core: Takes `[s, b, h, d]` queries, keys and values, and gives `[s, b, h, dv]` or `[s, b, h * dv]`.
+        group: The ranks that share the sequence. None is this rank alone.
+        head_groups: Take this rank's heads in so many rounds. A round's buffers are that much smaller, and its
+            exchange overlaps its neighbour's attention.
+        zigzag: Ranks hold Megatron's two chunks each. False: rank r holds the r-th stretch.
+    """
+
+    def __init__(
+        self,
+        core: Callable[..., Tensor],
+        group: dist.ProcessGroup | None = None,
+        *,
+        head_groups: int = 1,
+        zigzag: bool = True,
+    ) -> None:
+        super().__init__()
+        if head_groups < 1:
+            raise ValueError(f"head_groups must be at least 1, got {head_groups}")
+        self.core, self.group, self.head_groups, self.zigzag = core, group, head_groups, zigzag
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        """Other arguments go to the core. `documents=` describes the whole sequence.
+
+        Of `max_logits=`, each rank raises its own heads only: take the maximum over the group.
+        """
+        ranks, rank = (1, 0) if self.group is None else (self.group.size(), self.group.rank())
+        rounds, shares = self.head_groups, ranks * self.head_groups
+        if shares == 1:
+            return self.core(query, key, value, *args, **kwargs)
+        heads = query.shape[2]
+        if heads % shares:
+            raise ValueError(f"{heads} heads do not divide among {ranks} ranks in {rounds} head groups")
+        if (copies := shares // math.gcd(shares, key.shape[2])) > 1:
+            key, value = key.repeat_interleave(copies, dim=2), value.repeat_interleave(copies, dim=2)
+        split = [t.unflatten(2, (ranks, rounds, -1)) for t in (query, key, value)]
+        inputs = list(zip(*(t.unbind(3) if rounds > 1 else [t.squeeze(3)] for t in split), strict=True))
+        order = None
+        if self.zigzag and ranks > 1:
+            order = zigzag_order(len(query) * ranks, ranks, query.device, kwargs.get("documents"))
+
+        def gather(tensors: tuple[Tensor, ...]) -> Pending:
+            if self.group is None or ranks == 1:
+                return lambda: [t.squeeze(2) for t in tensors]
+            return gather_sequence(tensors, self.group, order)
+
+        def scatter(tensor: Tensor) -> Pending:
+            if self.group is None or ranks == 1:
+                return lambda: [tensor.unsqueeze(2)]
+            return scatter_sequence([tensor], self.group, order)
+
+        max_logits, share = kwargs.get("max_logits"), heads // shares
+        arriving, leaving, outputs = gather(inputs[0]), None, []
+        for index in range(rounds):
+            current = arriving
+            if index + 1 < rounds:
+                arriving = gather(inputs[index + 1])
+            if max_logits is not None:
+                kwargs["max_logits"] = max_logits.heads((rank * rounds + index) * share, share)
+            out = self.core(*current(), *args, **kwargs)
+            previous, leaving = leaving, scatter(out.reshape(*out.shape[:2], share, -1))
+            outputs += previous() if previous else []
+        assert leaving is not None
+        outputs += leaving()
+        joined = torch.stack(outputs, dim=3).flatten(2, 4)
+        return joined if out.dim() == 4 else joined.flatten(2)

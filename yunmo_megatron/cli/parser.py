@@ -1,0 +1,123 @@
+"""The command line's grammar."""
+
+from argparse import REMAINDER, ArgumentParser, Namespace
+from importlib import metadata
+from pathlib import Path
+from typing import NoReturn
+
+from yunmo_megatron.errors import ConfigError, suggest
+
+_PASSES_FLAGS_ON = ("train", "plan", "tune")
+
+
+class _Parser(ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ConfigError(f"{message}. See `{self.prog} --help`.")
+
+
+def parse_command_line(argv: list[str]) -> Namespace:
+    """`args.handler` names the module and function; `args.flags` holds the words that are Megatron's."""
+    parser = _Parser(
+        prog="yunmo", description="Named patches for an unmodified megatron-core.", allow_abbrev=False
+    )
+    parser.add_argument("--version", action="version", version=f"yunmo {metadata.version('yunmo-megatron')}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, module: str, summary: str) -> ArgumentParser:
+        epilog = "Any other flag goes to Megatron." if name in _PASSES_FLAGS_ON else None
+        own = commands.add_parser(name, help=summary, description=summary, epilog=epilog, allow_abbrev=False)
+        own.set_defaults(handler=(module, name.replace("-", "_")))
+        return own
+
+    for name, module, summary in (
+        ("train", "training", "Pretrain, under torchrun or as one rank"),
+        ("run", "training", "Apply the patches, then run your own Megatron script unchanged"),
+        ("plan", "planning", "Show the patches, settings and memory that `train` would use"),
+        ("tune", "training", "Autotune FLA's kernels for this card and recipe, and keep the result"),
+    ):
+        own = command(name, module, summary)
+        _add_recipe_flags(own, trains=name != "run")
+        if name == "run":
+            own.add_argument("script", type=Path)
+            own.add_argument("arguments", nargs=REMAINDER)
+        elif name == "plan":
+            own.add_argument(
+                "--device", choices=["cpu", "cuda", "gpu"], help="plan for this, whatever is here"
+            )
+            own.add_argument(
+                "--world-size", type=int, metavar="N", help="ranks; by default the fewest that fit the layout"
+            )
+            own.add_argument(
+                "--device-memory-gib", type=float, default=79.0, metavar="GIB", help="of one GPU (79)"
+            )
+            own.add_argument("--json", action="store_true")
+        elif name == "tune":
+            own.add_argument(
+                "--output", type=Path, metavar="FILE", help="by default the cache, where runs find it"
+            )
+            own.add_argument(
+                "--missing-only", action="store_true", help="tune only kernels that have no preset"
+            )
+
+    command("patches", "inspecting", "List the installed patches").add_argument("--json", action="store_true")
+    command("explain", "inspecting", "Show a patch's options, targets and source changes").add_argument(
+        "name"
+    )
+    command("doctor", "inspecting", "Check versions, devices and every patch's targets")
+
+    own = command("prepare", "preparing", "Tokenize text, JSON Lines or Parquet into a Megatron dataset")
+    own.add_argument("inputs", nargs="+", type=Path, metavar="INPUT", help="files or folders")
+    own.add_argument("--output", required=True, type=Path, metavar="PREFIX")
+    own.add_argument("--tokenizer", default="bytes", metavar="NAME|DIR|bytes")
+    own.add_argument("--text-key", default="text", help="the field or column that holds the text")
+    own.add_argument("--by-line", action="store_true", help="each line of a text file is a document")
+    own.add_argument("--skip-bad-records", "--skip-bad", action="store_true", help="count them and go on")
+    own.add_argument("--max-record-mib", type=int, default=64, metavar="MIB", help="the largest record (64)")
+
+    own = command("import-hf", "converting", "Turn a Hugging Face model into a checkpoint and a recipe")
+    own.add_argument("model", metavar="MODEL", help="a name on the hub, or a folder")
+    own.add_argument("--output", required=True, type=Path, metavar="DIR")
+    own = command("export-hf", "converting", "Turn a checkpoint into a model that transformers loads")
+    own.add_argument("checkpoint", type=Path, metavar="CHECKPOINT", help="a --save folder, or one step in it")
+    own.add_argument("--output", required=True, type=Path, metavar="DIR")
+    own.add_argument("--tokenizer", metavar="NAME|DIR|bytes", help="by default the one that the data had")
+    own.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], help="by default as stored")
+    own.add_argument("--max-shard-gib", type=float, default=2.0, metavar="GIB")
+
+    own = command("report", "reporting", "Plot one or several --metrics files")
+    own.add_argument("files", nargs="+", type=Path, metavar="FILE")
+    own.add_argument("--output", type=Path, default=Path("report.png"), metavar="IMAGE")
+
+    if argv and not argv[0].startswith("-") and argv[0] not in commands.choices:
+        raise ConfigError(f"Unknown command '{argv[0]}'. {suggest(argv[0], commands.choices)}")
+    args, flags = parser.parse_known_args(argv)
+    if flags and args.command not in _PASSES_FLAGS_ON:
+        commands.choices[args.command].error(f"unrecognized arguments: {' '.join(flags)}")
+    args.flags = flags
+    return args
+
+
+def _add_recipe_flags(parser: ArgumentParser, *, trains: bool) -> None:
+    parser.add_argument("--recipe", metavar="NAME|FILE")
+    parser.add_argument("--patch", action="append", default=[], metavar="A,B", help="switch patches on")
+    parser.add_argument("--no-patch", action="append", default=[], metavar="A,B", help="switch patches off")
+    parser.add_argument(
+        "--set",
+        action="append",
+        default=[],
+        metavar="SECTION.KEY=VALUE",
+        help="of engine, model, megatron or a patch",
+    )
+    parser.add_argument("--metrics", type=Path, metavar="FILE", help="append one JSON object a step")
+    if trains:
+        parser.add_argument(
+            "--log-dir", type=Path, metavar="DIR", help="for Megatron's output (yunmo-logs/TIME)"
+        )
+        parser.add_argument("--verbose", action="store_true", help="leave Megatron's output in the terminal")
+        parser.add_argument(
+            "--allow-change",
+            action="append",
+            default=[],
+            metavar="A,B|all",
+            help="resume although these differ",
+        )

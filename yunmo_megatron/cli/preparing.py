@@ -1,0 +1,61 @@
+"""`prepare`."""
+
+import signal
+import sys
+from argparse import Namespace
+
+from rich.progress import DownloadColumn, Progress
+
+from yunmo_megatron.data.prepare import write_dataset
+from yunmo_megatron.data.readers import Reader, find_files
+from yunmo_megatron.data.tokenizers import load_tokenizer
+from yunmo_megatron.errors import ConfigError
+from yunmo_megatron.training.display import make_console
+
+_SKIPS_SHOWN = 10
+
+
+def prepare(args: Namespace) -> None:
+    if args.output.suffix in (".bin", ".idx") or args.output.name in ("", ".."):
+        raise ConfigError(
+            f"--output is the dataset's name without an ending, such as data/corpus; got {args.output}."
+        )
+    if not 1 <= args.max_record_mib <= 2000:
+        raise ConfigError(f"--max-record-mib must be from 1 to 2000, got {args.max_record_mib}.")
+    files, console, skipped = find_files(args.inputs, args.output), make_console(sys.stderr), 0
+    tokenizer = load_tokenizer(args.tokenizer)
+    signal.signal(
+        signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM)
+    )  # so that the partial output goes
+
+    def reject(problem: str) -> None:
+        nonlocal skipped
+        if not args.skip_bad_records:
+            raise ConfigError(
+                f"{problem}\nNothing was written. To count such records and go on, add --skip-bad-records."
+            )
+        skipped += 1
+        if skipped <= _SKIPS_SHOWN:
+            console.print(f"skipped {problem}", soft_wrap=True)
+
+    with Progress(
+        *Progress.get_default_columns(), DownloadColumn(), console=console, disable=not console.is_terminal
+    ) as bar:
+        task = bar.add_task("Tokenizing", total=sum(path.stat().st_size for path in files if path.exists()))
+        reader = Reader(
+            text_key=args.text_key,
+            by_line=args.by_line,
+            max_record_mib=args.max_record_mib,
+            reject=reject,
+            advance=lambda count: bar.advance(task, count),
+        )
+        try:
+            documents, tokens = write_dataset(
+                (text for path in files for text in reader.documents(path)), args.output, tokenizer
+            )
+        except OSError as error:
+            raise ConfigError(f"Cannot write {args.output}: {error.strerror}. Nothing was written.") from None
+    print(
+        f"{documents:,} documents and {tokens:,} tokens written to {args.output}.bin and .idx; {skipped:,} skipped."
+    )
+    print(f"Train on them with --data-path {args.output}")

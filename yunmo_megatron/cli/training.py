@@ -1,0 +1,79 @@
+"""`train`, `run` and `tune`."""
+
+from argparse import Namespace
+from collections.abc import Callable
+from dataclasses import replace
+
+from yunmo_megatron.api import visible_device
+from yunmo_megatron.config.recipe import Recipe, command_line_recipe, load_recipe
+from yunmo_megatron.errors import ConfigError
+from yunmo_megatron.registry import Catalog
+from yunmo_megatron.training import launch
+from yunmo_megatron.training.defaults import check_plan
+from yunmo_megatron.training.flags import refuse_hinted
+from yunmo_megatron.training.meeting import world_size
+from yunmo_megatron.training.plan import Plan, make_plan, own_flags
+from yunmo_megatron.training.tuning import keep_tuned
+
+
+def recipe_layers(args: Namespace) -> list[Recipe]:
+    typed = command_line_recipe(args.patch, args.no_patch, args.set, args.flags)
+    return [*(load_recipe(args.recipe) if args.recipe else []), typed]
+
+
+def training_plan(layers: list[Recipe]) -> Plan:
+    return make_plan(layers, visible_device, lambda plan: check_plan(plan, world_size()))
+
+
+def launch_options(args: Namespace) -> launch.LaunchOptions:
+    allowed = [name.strip() for names in args.allow_change for name in names.split(",")]
+    return launch.LaunchOptions(
+        metrics=args.metrics, log_dir=args.log_dir, verbose=args.verbose, allowed_changes=allowed
+    )
+
+
+def train(args: Namespace) -> int:
+    return _status_of(lambda: launch.train(training_plan(recipe_layers(args)), launch_options(args)))
+
+
+def run(args: Namespace) -> int:
+    """Flags that only a patch knows are taken out of the script's arguments, since its parser would refuse them."""
+    ours, arguments, words = (
+        {f"--{flag}" for patch in Catalog.installed() for flag in own_flags(patch)},
+        [],
+        iter(args.arguments),
+    )
+    for word in words:
+        if word.startswith("--tp-"):
+            refuse_hinted(word[2:].partition("=")[0])
+        if word.partition("=")[0] in ours:
+            args.flags += [word] if "=" in word else [word, next(words, "")]
+        else:
+            arguments.append(word)
+    plan = make_plan(recipe_layers(args), visible_device)
+    return _status_of(
+        lambda: launch.run_script(plan, launch.LaunchOptions(metrics=args.metrics), args.script, arguments)
+    )
+
+
+def tune(args: Namespace) -> int:
+    one_step = {"exit-interval": 1, "save": None, "load": None}
+    tuning = Recipe(
+        megatron=one_step,
+        switches={"kernel-presets": "on"},
+        options={"kernel-presets": {"retune": not args.missing_only}},
+    )
+    if world_size() > 1:
+        raise ConfigError(
+            "`yunmo tune` runs as one rank. Give it a recipe that fits one GPU, with the same head widths."
+        )
+    options = replace(launch_options(args), finish=lambda handle: keep_tuned(handle, args.output))
+    return _status_of(lambda: launch.train(training_plan([*recipe_layers(args), tuning]), options))
+
+
+def _status_of(job: Callable[[], None]) -> int:
+    try:
+        job()
+    except launch.RunFailed as failure:
+        return failure.exit_status
+    return 0

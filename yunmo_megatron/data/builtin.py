@@ -1,0 +1,54 @@
+"""Real text that every machine has: the running Python's standard-library source and help topics."""
+
+import platform
+import sysconfig
+from collections.abc import Iterator
+from pathlib import Path
+
+from filelock import FileLock
+
+from yunmo_megatron.config.files import cache_directory
+from yunmo_megatron.data.prepare import write_dataset
+from yunmo_megatron.data.tokenizers import load_tokenizer
+from yunmo_megatron.errors import ConfigError
+
+# Absent from some builds, or not the library's own text. `encodings` is mostly tables.
+_LEFT_OUT = (
+    "site-packages",
+    "dist-packages",
+    "test",
+    "idlelib",
+    "tkinter",
+    "turtledemo",
+    "lib2to3",
+    "ensurepip",
+)
+_LEFT_OUT_PREFIXES = ("config-", "_sysconfigdata", "sitecustomize", "encodings", "pydoc_data", "__pycache__")
+
+
+def builtin_documents() -> Iterator[str]:
+    from pydoc_data.topics import topics
+
+    yield from (topics[name] for name in sorted(topics))
+    root = Path(sysconfig.get_path("stdlib"))
+    for top in sorted(root.iterdir()):
+        if top.name not in _LEFT_OUT and not top.name.startswith(_LEFT_OUT_PREFIXES):
+            files = sorted(top.rglob("*.py")) if top.is_dir() else [top] * (top.suffix == ".py")
+            yield from filter(str.strip, (file.read_text("utf-8", errors="replace") for file in files))
+
+
+def builtin_corpus(tokenizer_name: str = "bytes") -> Path:
+    """The dataset's prefix. The first rank of a node to ask makes it."""
+    tokenizer = load_tokenizer(tokenizer_name)
+    folder = cache_directory() / "corpora"
+    prefix = folder / f"python-{platform.python_version()}-{tokenizer.record()['fingerprint'][:12]}-v1"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder / ".lock"):
+            if not Path(f"{prefix}.idx").exists():
+                write_dataset(builtin_documents(), prefix, tokenizer)
+    except OSError as error:
+        raise ConfigError(
+            f"Cannot write to {folder}: {error.strerror}. Set YUNMO_CACHE_DIR to another folder."
+        ) from None
+    return prefix

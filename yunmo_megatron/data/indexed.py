@@ -1,0 +1,130 @@
+"""Megatron's indexed dataset on disk, and our description beside it. Memory does not grow with the dataset."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import struct
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from yunmo_megatron.errors import ConfigError
+
+if TYPE_CHECKING:
+    import numpy as np
+
+DATASET_FORMAT = "yunmo-dataset-v1"
+_MAGIC = b"MMIDIDX\x00\x00"
+_HEADER = struct.Struct("<9sQBQQ")
+"""The magic, the version, the token type's code, the number of sequences, and that of document edges."""
+_TOKEN_BYTES = {1: 1, 2: 1, 3: 2, 4: 4, 5: 8, 6: 8, 7: 4, 8: 2}
+_CODES = {"uint16": 8, "int32": 4}
+
+
+def check_dataset(prefix: Path) -> None:
+    """Raise unless both files are there and agree in size."""
+    if prefix.suffix in (".bin", ".idx") and prefix.with_suffix(".idx").exists():
+        raise ConfigError(f"A dataset is named without its ending: use {prefix.with_suffix('')}.")
+    index, data = Path(f"{prefix}.idx"), Path(f"{prefix}.bin")
+    for path in (index, data):
+        if not path.is_file():
+            raise ConfigError(
+                f"{path} does not exist. `yunmo prepare TEXT... --output {prefix}` makes a dataset."
+            )
+    with index.open("rb") as file:
+        magic, _, code, sequences, edges = _HEADER.unpack(file.read(_HEADER.size).ljust(_HEADER.size, b"\0"))
+        if (
+            magic != _MAGIC
+            or code not in _TOKEN_BYTES
+            or index.stat().st_size < _HEADER.size + 12 * sequences + 8 * edges
+        ):
+            raise ConfigError(f"{index} is not a whole Megatron index. Copy or prepare the dataset again.")
+        if sequences == 0:
+            raise ConfigError(f"The dataset {prefix} is empty.")
+        (length,) = struct.unpack("<i", os.pread(file.fileno(), 4, _HEADER.size + 4 * (sequences - 1)))
+        (offset,) = struct.unpack("<q", os.pread(file.fileno(), 8, _HEADER.size + 12 * sequences - 8))
+    if (size := data.stat().st_size) < (needed := offset + length * _TOKEN_BYTES[code]):
+        raise ConfigError(
+            f"{data} has {size} bytes, and its index needs {needed}. Copy or prepare the dataset again."
+        )
+
+
+def read_description(prefix: Path) -> dict[str, Any] | None:
+    """None for a dataset that another tool made."""
+    path = Path(f"{prefix}.yunmo.json")
+    if not path.exists():
+        return None
+    try:
+        description = json.loads(path.read_bytes())
+        if description["format"] != DATASET_FORMAT:
+            raise ValueError(
+                f"its format is {description['format']}, and this release reads {DATASET_FORMAT}"
+            )
+        record = {key: description["tokenizer"][key] for key in ("name", "fingerprint", "vocab_size", "eod")}
+    except (ValueError, KeyError, TypeError) as error:
+        raise ConfigError(f"Cannot read {path}: {error!r}. Prepare the dataset again.") from None
+    files = Path(f"{prefix}.tokenizer")
+    return description | {"tokenizer": record | {"files": str(files.resolve()) if files.is_dir() else None}}
+
+
+class DatasetWriter:
+    """Writes into a folder of its own. `dataset_writer` moves the result into place."""
+
+    def __init__(self, folder: Path, vocab_size: int) -> None:
+        self.folder, self.dtype = folder, "uint16" if vocab_size <= 1 << 16 else "int32"
+        self.documents = self.tokens = 0
+        self._data, self._lengths = (folder / "bin").open("wb"), (folder / "lengths").open("w+b")
+
+    def add(self, tokens: np.ndarray[Any, Any], lengths: np.ndarray[Any, Any]) -> None:
+        """Documents end to end, and the length of each."""
+        self._data.write(tokens.astype(self.dtype, copy=False).data)
+        self._lengths.write(lengths.astype("<i4").data)
+        self.documents, self.tokens = self.documents + len(lengths), self.tokens + len(tokens)
+
+    def finish(self, description: dict[str, Any]) -> None:
+        import numpy as np
+
+        block, code = 1 << 18, _CODES[self.dtype]
+        with (self.folder / "idx").open("wb") as index:
+            index.write(_HEADER.pack(_MAGIC, 1, code, self.documents, self.documents + 1))
+            self._lengths.seek(0)
+            shutil.copyfileobj(self._lengths, index)
+            self._lengths.seek(0)
+            offset = 0
+            while raw := self._lengths.read(4 * block):
+                sizes = np.frombuffer(raw, "<i4").astype("<i8") * _TOKEN_BYTES[code]
+                index.write((offset + sizes.cumsum() - sizes).data)
+                offset += int(sizes.sum())
+            for start in range(0, self.documents + 1, block):
+                index.write(np.arange(start, min(start + block, self.documents + 1), dtype="<i8").data)
+            for file in (index, self._data):
+                file.flush()
+                os.fsync(file.fileno())
+        counts = {"format": DATASET_FORMAT, "documents": self.documents, "tokens": self.tokens}
+        (self.folder / "yunmo.json").write_text(json.dumps(counts | description, indent=1) + "\n")
+
+    def close(self) -> None:
+        with self._lengths:
+            self._data.close()
+
+
+@contextmanager
+def dataset_writer(prefix: Path, vocab_size: int) -> Iterator[DatasetWriter]:
+    """On any error an earlier dataset of that name stays as it was."""
+    prefix.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=f".{prefix.name}.", suffix=".partial", dir=prefix.parent) as name:
+        writer = DatasetWriter(Path(name), vocab_size)
+        try:
+            yield writer
+        finally:
+            writer.close()
+        # The index goes first and comes last, so there is never one beside the wrong data.
+        Path(f"{prefix}.idx").unlink(missing_ok=True)
+        shutil.rmtree(f"{prefix}.tokenizer", ignore_errors=True)
+        for ending in ("bin", "tokenizer", "yunmo.json", "idx"):
+            if (writer.folder / ending).exists():
+                (writer.folder / ending).replace(f"{prefix}.{ending}")

@@ -1,0 +1,99 @@
+"""Tokenizers: plain bytes, or any of Hugging Face's. Each document ends in the end-of-document token."""
+
+import functools
+import hashlib
+import json
+from collections.abc import Sequence
+from itertools import chain
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+
+from yunmo_megatron.errors import ConfigError
+
+Encoded = tuple[np.ndarray[Any, Any], np.ndarray[Any, Any]]
+"""The documents' tokens end to end, and each one's length."""
+
+
+class Tokenizer(Protocol):
+    def record(self) -> dict[str, Any]:
+        """Its `name`, `vocab_size`, `eod`, and a `fingerprint` that is equal for tokenizers that act alike."""
+
+    def encode(self, texts: Sequence[str]) -> Encoded: ...
+
+    def save(self, folder: Path) -> None:
+        """As files that `AutoTokenizer` loads."""
+
+
+def _with_ends(tokens: np.ndarray[Any, Any], lengths: Sequence[int], eod: int) -> Encoded:
+    return np.insert(tokens.astype(np.int32), np.cumsum(lengths), eod), np.array(lengths) + 1
+
+
+class ByteTokenizer:
+    """UTF-8 bytes are the tokens 0 to 255, and 256 ends a document."""
+
+    def record(self) -> dict[str, Any]:
+        return {"name": "bytes", "fingerprint": "bytes", "vocab_size": 257, "eod": 256}
+
+    def encode(self, texts: Sequence[str]) -> Encoded:
+        parts = [text.encode() for text in texts]
+        return _with_ends(np.frombuffer(b"".join(parts), np.uint8), list(map(len, parts)), 256)
+
+    def save(self, folder: Path) -> None:
+        from tokenizers import Tokenizer, decoders, models
+        from transformers import PreTrainedTokenizerFast
+
+        backend = Tokenizer(
+            models.BPE({f"<0x{byte:02X}>": byte for byte in range(256)}, [], byte_fallback=True)
+        )
+        backend.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
+        PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|endoftext|>").save_pretrained(folder)
+
+
+class HuggingFaceTokenizer:
+    def __init__(self, name: str) -> None:
+        from transformers import AutoTokenizer
+
+        try:
+            self.name, self.tokenizer = name, AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        except Exception as error:  # its loaders raise all kinds
+            raise ConfigError(
+                f"Cannot load the tokenizer '{name}': {str(error).splitlines()[0]} Give a Hugging Face model's "
+                "name, a folder with its files, or 'bytes'."
+            ) from None
+        ends = [self.tokenizer.eos_token_id, self.tokenizer.sep_token_id]
+        if ends == [None, None]:
+            raise ConfigError(f"The tokenizer '{name}' has no end-of-text token to put between documents.")
+        self.eod = next(token for token in ends if token is not None)
+        self.backend = getattr(self.tokenizer, "backend_tokenizer", None)
+        if self.backend is not None:
+            self.backend.no_truncation()
+            self.backend.no_padding()
+
+    def record(self) -> dict[str, Any]:
+        vocabulary = self.tokenizer.get_vocab()
+        probe = self.tokenizer(" Fingerprint:\tIt's 12345 été,\n\n  你好!")["input_ids"]
+        fingerprint = hashlib.sha256(
+            json.dumps([sorted(vocabulary.items()), probe, self.eod]).encode()
+        ).hexdigest()
+        if vocabulary == {f"<0x{byte:02X}>": byte for byte in range(256)} | {"<|endoftext|>": 256}:
+            fingerprint = "bytes"  # the byte tokenizer, as an exported model carries it
+        size = max(vocabulary.values()) + 1
+        return {"name": self.name, "fingerprint": fingerprint[:32], "vocab_size": size, "eod": self.eod}
+
+    def encode(self, texts: Sequence[str]) -> Encoded:
+        if self.backend is None:
+            ids = self.tokenizer(list(texts), verbose=False)["input_ids"]
+        else:  # on all cores, and without the offsets that the usual call works out
+            ids = [encoding.ids for encoding in self.backend.encode_batch_fast(texts)]
+        lengths = list(map(len, ids))
+        return _with_ends(np.fromiter(chain.from_iterable(ids), np.int32, sum(lengths)), lengths, self.eod)
+
+    def save(self, folder: Path) -> None:
+        self.tokenizer.save_pretrained(folder)
+
+
+@functools.cache
+def load_tokenizer(name: str) -> Tokenizer:
+    return ByteTokenizer() if name == "bytes" else HuggingFaceTokenizer(name)

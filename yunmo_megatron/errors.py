@@ -1,0 +1,42 @@
+"""Errors that a user can act on. The command line prints them without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class YunmoError(Exception):
+    """A problem whose message names the cause and the fix."""
+
+    exit_status = 2
+
+
+class ConfigError(YunmoError, ValueError):
+    """A recipe, flag, option or input file is wrong."""
+
+
+class PatchError(YunmoError, RuntimeError):
+    """A chosen patch cannot be applied."""
+
+
+class DriftError(PatchError):
+    """The installed code is no longer what a patch was written for."""
+
+
+class RankMismatchError(PatchError):
+    """The ranks of one job were started with different settings, or some never arrived."""
+
+
+class TrainingError(YunmoError, RuntimeError):
+    """A run that had started cannot go on."""
+
+    exit_status = 1
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """The sentence that follows "unknown name": the nearest match, or else the choices if they are few."""
+    choices = sorted(known)
+    if nearest := difflib.get_close_matches(name, choices, n=1):
+        return f"Did you mean '{nearest[0]}'?"
+    if not choices:
+        return "There are none to choose from."
+    return f"Choose from: {', '.join(choices)}." if len(choices) <= 20 else "Check its spelling."

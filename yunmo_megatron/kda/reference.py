@@ -1,0 +1,185 @@
+"""KDA and the operators around it in plain PyTorch, with FLA's arguments: the form for CPU and for fp64.
+
+For each head, with decay a = exp(g) along the key dimension:
+
+    S_t = (I - beta_t k_t k_t^T) diag(a_t) S_{t-1} + beta_t k_t v_t^T,    o_t = scale * S_t^T q_t
+"""
+
+from itertools import pairwise
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+_CHUNK = 8
+"""Decays between all pairs of a chunk are formed outright, which cannot overflow but costs a factor `_CHUNK`."""
+
+
+def refuse_unsupported(function: str, arguments: dict[str, Any]) -> None:
+    """Raise for any of these arguments that asks for something; FLA itself ignores those it does not know."""
+    known = ("return_intermediate_states", "cp_context", "use_graph", "max_num_seqs")
+    for name, value in arguments.items():
+        if name not in known:
+            raise TypeError(f"{function} got an unexpected argument '{name}'")
+        if value is not None and value is not False:
+            raise ValueError(
+                f"{function} cannot honour {name}={value!r}; call FLA's chunk_kda on a GPU for that"
+            )
+
+
+def reference_chunk_kda(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    safe_gate: bool = False,
+    lower_bound: float | None = None,
+    disable_recompute: bool = False,
+    *,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    chunk_size: int = 64,
+    **unsupported: Any,
+) -> tuple[Tensor, Tensor | None]:
+    """FLA's `chunk_kda`: `q, k` are `[b, s, h, dk]`, `v` is `[b, s, hv, dv]`, states are `[n, hv, dk, dv]`.
+
+    `safe_gate`, `disable_recompute` and `chunk_size` only choose among FLA's kernels, and change nothing here.
+    """
+    refuse_unsupported("reference_chunk_kda", unsupported)
+    if allow_neg_eigval and not use_beta_sigmoid_in_kernel:
+        raise ValueError("allow_neg_eigval needs use_beta_sigmoid_in_kernel")
+    if cu_seqlens is not None and len(q) != 1:
+        raise ValueError(f"cu_seqlens needs a batch of one, got {len(q)}")
+    dtype = q.dtype
+    q, k, v, g, beta = (_wide(x) for x in (q, k, v, g, beta))
+    if use_qk_l2norm_in_kernel:
+        q, k = l2norm(q), l2norm(k)
+    if use_gate_in_kernel:
+        g = _gate(g, A_log, dt_bias, lower_bound)
+    if use_beta_sigmoid_in_kernel:
+        beta = beta.sigmoid() * (2 if allow_neg_eigval else 1)
+    q, k = (x.repeat_interleave(v.shape[2] // x.shape[2], dim=2) for x in (q, k))
+    q = q * (q.shape[-1] ** -0.5 if scale is None else scale)
+    if initial_state is not None:
+        initial_state = (initial_state.mT if state_v_first else initial_state).to(q.dtype)
+    bounds = [0, q.shape[1]] if cu_seqlens is None else cu_seqlens.tolist()
+    with torch.autocast(q.device.type, enabled=False):
+        out, final = _delta_rule(q, k, v, g, beta[..., None], initial_state, bounds)
+    return out.to(dtype), (final.mT if state_v_first else final).contiguous() if output_final_state else None
+
+
+def _delta_rule(
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, initial: Tensor | None, bounds: list[int]
+) -> tuple[Tensor, Tensor]:
+    # Each document is padded to whole chunks with zeros, which leave the state as it is.
+    spans = list(pairwise(bounds))
+    counts = [-(-(stop - start) // _CHUNK) for start, stop in spans]
+    places, chunks = [], 0
+    for (start, stop), count in zip(spans, counts, strict=True):
+        places.append(torch.arange(stop - start, device=q.device) + chunks * _CHUNK)
+        chunks += count
+    place = torch.cat(places)
+
+    def chunked(x: Tensor) -> Tensor:  # [chunks, b, h, _CHUNK, d]
+        padded = x.new_zeros(len(x), chunks * _CHUNK, *x.shape[2:]).index_copy(1, place, x)
+        return padded.unflatten(1, (chunks, _CHUNK)).permute(1, 0, 3, 2, 4).contiguous()
+
+    q, k, v, g, beta = map(chunked, (q, k, v, g, beta))
+    decay = g.cumsum(-2)
+    future = torch.ones(_CHUNK, _CHUNK, dtype=torch.bool, device=q.device).triu(1)[..., None]
+    decayed_keys = (decay[..., :, None, :] - decay[..., None, :, :]).masked_fill(future, 0).exp() * k[
+        ..., None, :, :
+    ]
+    qk, kk = (decayed_keys @ torch.stack([q, k], -1)).unbind(-1)
+    written = beta * torch.cat([k * decay.exp(), v], -1)
+    solved = torch.linalg.solve_triangular((beta * kk).tril(-1), written, upper=False, unitriangular=True)
+    w, u = solved.split([k.shape[-1], v.shape[-1]], -1)
+    last = decay[..., -1:, :]
+    steps = zip(w, u, (k * (last - decay).exp()).mT, last.exp().mT, strict=True)
+
+    batch = q.shape[1]
+    starts = initial.split(batch) if initial is not None else None
+    entering, updates, finals = [], [], []
+    for index, count in enumerate(counts):
+        state = starts[index] if starts else q.new_zeros(batch, q.shape[2], k.shape[-1], v.shape[-1])
+        for _, (chunk_w, chunk_u, keys, fade) in zip(range(count), steps, strict=False):
+            entering.append(state)
+            updates.append(chunk_u - chunk_w @ state)
+            state = fade * state + keys @ updates[-1]
+        finals.append(state)
+    out = (q * decay.exp()) @ torch.stack(entering) + qk.tril() @ torch.stack(updates)
+    return out.permute(1, 0, 3, 2, 4).flatten(1, 2).index_select(1, place), torch.cat(finals)
+
+
+def _gate(g: Tensor, A_log: Tensor | None, dt_bias: Tensor | None, lower_bound: float | None) -> Tensor:
+    if dt_bias is not None:
+        g = g + dt_bias.view(g.shape[-2:])
+    rate = 1.0 if A_log is None else _wide(A_log).exp().view(-1, 1)
+    return -rate * F.softplus(g) if lower_bound is None else lower_bound * torch.sigmoid(rate * g)
+
+
+def l2norm(x: Tensor, eps: float = 1e-6) -> Tensor:
+    wide = _wide(x)
+    return (wide * torch.rsqrt(wide.square().sum(-1, keepdim=True) + eps)).to(x.dtype)
+
+
+def causal_conv1d(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    initial_state: None = None,
+    output_final_state: bool = False,
+    activation: str | None = None,
+    cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
+    **unsupported: Any,
+) -> tuple[Tensor, None]:
+    """A depthwise convolution of `[b, s, d]` by `[d, width]` that looks back within each document."""
+    refuse_unsupported("causal_conv1d", unsupported)
+    if initial_state is not None or output_final_state or activation not in (None, "silu", "swish"):
+        raise ValueError("the reference convolution has no states, and no activation but SiLU")
+    tokens, width = x.shape[1], weight.shape[1]
+    padded, taps = F.pad(_wide(x), (0, 0, width - 1, 0)), _wide(weight).T.contiguous()
+    position = torch.arange(tokens, device=x.device)
+    if cu_seqlens is not None:
+        position = position - cu_seqlens[:-1].repeat_interleave(cu_seqlens.diff())
+    out = padded[:, width - 1 :] * taps[-1]
+    for back in range(1, width):
+        earlier = padded[:, width - 1 - back : width - 1 - back + tokens]
+        out = out.addcmul(
+            earlier if cu_seqlens is None else earlier * (position >= back)[:, None], taps[-1 - back]
+        )
+    out = out if bias is None else out + bias
+    return (F.silu(out) if activation else out).to(x.dtype), None
+
+
+def rms_norm_gated(
+    x: Tensor,
+    g: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: str = "swish",
+    eps: float = 1e-6,
+) -> Tensor:
+    """RMSNorm over the last dimension, times the activation of the gate `g`."""
+    wide = _wide(x)
+    out = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps) * weight
+    out = out if bias is None else out + bias
+    return (out * (torch.sigmoid if activation == "sigmoid" else F.silu)(_wide(g))).to(x.dtype)
+
+
+def _wide(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))

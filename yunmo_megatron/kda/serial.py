@@ -1,0 +1,147 @@
+"""FLA's `chunk_kda` with a working set of one segment, however long the sequence."""
+
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from yunmo_megatron.kda.kernels import document_arguments, kernels_for
+from yunmo_megatron.kda.reference import refuse_unsupported
+from yunmo_megatron.memory.scan import Piece, Tensors, serial_scan
+from yunmo_megatron.sequence import Documents, Segment, plan_segments
+
+DEFAULT_SEGMENT_TOKENS = 8192
+
+
+@torch.compiler.disable
+def serial_chunk_kda(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    safe_gate: bool = False,
+    lower_bound: float | None = None,
+    disable_recompute: bool = False,
+    return_intermediate_states: bool = False,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
+    *,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    transpose_state_layout: bool = False,
+    segment_size: int = DEFAULT_SEGMENT_TOKENS,
+    chunk_size: int = 64,
+    allow_packed_documents: bool = True,
+    official_forward_serial_backward: bool = True,
+    **unsupported: Any,
+) -> tuple[Tensor, Tensor | None]:
+    """FLA's arguments and results: on a GPU its kernels, elsewhere the reference.
+
+    The forward pass keeps one fp32 state a segment. The backward pass replays the segments from those, last to
+    first, and carries the state's gradient.
+
+    Args:
+        segment_size: Tokens in a segment; a multiple of `chunk_size`.
+        allow_packed_documents: False refuses `cu_seqlens` with more than one document.
+        official_forward_serial_backward: False makes one ordinary call instead, which keeps its activations.
+    """
+    refuse_unsupported(
+        "serial_chunk_kda", {"return_intermediate_states": return_intermediate_states, **unsupported}
+    )
+    if chunk_size not in (32, 64):
+        raise ValueError(f"chunk_size must be 32 or 64, got {chunk_size!r}")
+    if type(segment_size) is not int or segment_size <= 0 or segment_size % chunk_size:
+        raise ValueError(f"segment_size must be a positive multiple of {chunk_size}, got {segment_size!r}")
+    if disable_recompute and official_forward_serial_backward:
+        raise ValueError("serial_chunk_kda cannot honour disable_recompute: its backward pass is a recompute")
+    batch = len(q)
+    bounds = _bounds(q, cu_seqlens if cu_seqlens_cpu is None else cu_seqlens_cpu)
+    if len(bounds) > 2 and not allow_packed_documents:
+        raise ValueError(f"cu_seqlens holds {len(bounds) - 1} documents; pass allow_packed_documents=True")
+    state_v_first = state_v_first or transpose_state_layout
+    widths = (v.shape[-1], k.shape[-1]) if state_v_first else (k.shape[-1], v.shape[-1])
+    state_shape = (batch * (len(bounds) - 1), v.shape[2], *widths)
+    if initial_state is not None and initial_state.shape != state_shape:
+        raise ValueError(f"initial_state must be {state_shape}, got {tuple(initial_state.shape)}")
+
+    kernel = partial(
+        kernels_for(q).chunk_kda,
+        scale=scale,
+        use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel,
+        use_gate_in_kernel=use_gate_in_kernel,
+        use_beta_sigmoid_in_kernel=use_beta_sigmoid_in_kernel,
+        allow_neg_eigval=allow_neg_eigval,
+        safe_gate=safe_gate,
+        lower_bound=lower_bound,
+        state_v_first=state_v_first,
+        chunk_size=chunk_size,
+    )
+    if not official_forward_serial_backward:
+        return kernel(
+            *(q, k, v, g, beta),
+            initial_state=initial_state,
+            output_final_state=output_final_state,
+            disable_recompute=disable_recompute,
+            cu_seqlens=cu_seqlens,
+            cu_seqlens_cpu=cu_seqlens_cpu,
+            A_log=A_log,
+            dt_bias=dt_bias,
+        )
+
+    documents = Documents(tuple(dict.fromkeys(bounds)))
+    filled = [index for index, (start, stop) in enumerate(pairwise(bounds)) if stop > start]
+    has_empty = len(filled) < len(bounds) - 1
+
+    def step(
+        segment: Segment, inputs: Tensors, carried: Tensors, weights: Tensors
+    ) -> tuple[Tensors, Tensors]:
+        out, state = kernel(
+            *inputs[:5],
+            initial_state=carried[0] if segment.resumes else inputs[5],
+            output_final_state=segment.pauses or output_final_state,
+            disable_recompute=torch.is_grad_enabled(),  # the replay is the recompute
+            A_log=weights[0],
+            dt_bias=weights[1],
+            **document_arguments(documents.window(segment.start, segment.stop), inputs[0].device),
+        )
+        return (out, state)[: 1 + output_final_state], [state] if segment.pauses else []
+
+    pieces = []
+    for segment in plan_segments(documents.bounds, segment_size):
+        rows = slice(None), slice(segment.start, segment.stop)
+        states = slice(batch * segment.documents.start, batch * segment.documents.stop)
+        writes = [rows, None if segment.pauses else states][: 1 + output_final_state]
+        pieces.append(
+            Piece([rows] * 5 + [None if segment.resumes else states], writes, partial(step, segment))
+        )
+    entering = initial_state[filled] if has_empty and initial_state is not None else initial_state
+    shapes = [v.shape, (batch * len(documents), *state_shape[1:])][: 1 + output_final_state]
+    out, *final = serial_scan(pieces, (q, k, v, g, beta, entering), (A_log, dt_bias), shapes)
+    if final and has_empty:  # an empty document ends in the state that it began in
+        unchanged = final[0].new_zeros(state_shape) if initial_state is None else initial_state
+        return out, unchanged.index_copy(0, torch.tensor(filled, device=q.device), final[0])
+    return out, final[0] if final else None
+
+
+def _bounds(q: Tensor, cu_seqlens: Tensor | None) -> list[int]:
+    batch, tokens = q.shape[:2]
+    if cu_seqlens is None:
+        return [0, tokens]
+    bounds = cu_seqlens.tolist()
+    if batch != 1 or bounds[0] != 0 or bounds[-1] != tokens or bounds != sorted(bounds):
+        raise ValueError(
+            f"cu_seqlens must rise from 0 to the {tokens} tokens of a batch of one; "
+            f"it runs from {bounds[0]} to {bounds[-1]}, and the batch is {batch}"
+        )
+    return bounds

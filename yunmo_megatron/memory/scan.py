@@ -1,0 +1,134 @@
+"""Run a step over pieces of a sequence, and replay the pieces last to first for the backward pass.
+
+Only the inputs, and what each piece hands to the next, are kept; so the working set is one piece's.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from yunmo_megatron.memory.gradients import WeightGradient
+
+Index = slice | tuple[slice, ...] | None
+Tensors = Sequence[Any]
+"""Tensors, of which some may be None."""
+
+
+@dataclass(frozen=True)
+class Piece:
+    reads: Sequence[Index]
+    """Its part of each input, or None. Together the pieces read each input exactly once."""
+    writes: Sequence[Index]
+    """Likewise for the outputs."""
+    step: Callable[[Tensors, Tensors, Tensors], tuple[Tensors, Tensors]]
+    """`(inputs, carried, weights) -> (outputs, carried)`. It is run twice, so it must draw no random numbers."""
+
+
+def serial_scan(
+    pieces: Sequence[Piece], inputs: Tensors, weights: Tensors, output_shapes: Sequence[Sequence[int]]
+) -> tuple[Tensor, ...]:
+    """The outputs, pieced together. Each weight gets its gradient once, summed over the pieces in fp32."""
+    # A node of its own saves the inputs. An enclosing checkpoint stops recomputing at the last saved tensor,
+    # which then comes before the scan: a layer that replays itself is not run a third time.
+    token = _Keep.apply(torch.empty(0, requires_grad=True), *inputs)
+    return _Scan.apply(pieces, output_shapes, token, token.grad_fn, *inputs, *weights)
+
+
+class _Keep(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, token: Tensor, *inputs: Tensor | None) -> Tensor:
+        ctx.save_for_backward(*inputs)
+        return token.clone()
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[None, ...]:  # type: ignore[override]
+        return (None,) * len(ctx.needs_input_grad)
+
+
+class _Scan(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        pieces: Sequence[Piece],
+        shapes: Sequence[Sequence[int]],
+        _: Tensor,
+        keeper: Any,
+        *tensors: Any,
+    ) -> tuple[Tensor, ...]:
+        count = len(pieces[0].reads)
+        inputs, weights = tensors[:count], tensors[count:]
+        device = inputs[0].device.type
+        ctx.autocast = device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
+        ctx.pieces, ctx.keeper, ctx.weights, ctx.carries = pieces, keeper, weights, []
+        ctx.set_materialize_grads(False)
+        outputs: list[Any] = [None] * len(shapes)
+        carried: Tensors = ()
+        for piece in pieces:
+            ctx.carries.append(carried)
+            results, carried = piece.step(_select(inputs, piece.reads), carried, weights)
+            for slot, (result, index) in enumerate(zip(results, piece.writes, strict=True)):
+                if index is not None:
+                    if outputs[slot] is None:
+                        outputs[slot] = result.new_empty(shapes[slot])
+                    outputs[slot][index] = result
+        return tuple(outputs)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *doutputs: Tensor | None) -> tuple[Tensor | None, ...]:
+        inputs, wanted = ctx.keeper.saved_tensors, ctx.needs_input_grad[4:]
+        dinputs = [torch.empty_like(x) if needed else None for x, needed in zip(inputs, wanted, strict=False)]
+        sums = [
+            WeightGradient(weight) if needed else None
+            for weight, needed in zip(ctx.weights, wanted[len(inputs) :], strict=True)
+        ]
+        weights = [own.stand_in() if own else weight for own, weight in zip(sums, ctx.weights, strict=True)]
+        dcarried: Tensors = ()
+        for piece, carried in zip(reversed(ctx.pieces), reversed(ctx.carries), strict=True):
+            parts = [
+                _leaf(x, needed) for x, needed in zip(_select(inputs, piece.reads), wanted, strict=False)
+            ]
+            carried = [_leaf(state, True) for state in carried]
+            with torch.enable_grad(), torch.autocast(*ctx.autocast):
+                results, handed_on = piece.step(parts, carried, weights)
+            gradients = _gradients(
+                [*results, *handed_on[: len(dcarried)]],
+                [*_select(doutputs, piece.writes), *dcarried],
+                [*parts, *weights, *carried],
+            )
+            del results, handed_on
+            for destination in _select(dinputs, piece.reads):
+                gradient = gradients.pop(0)
+                if destination is not None:
+                    destination[...] = 0 if gradient is None else gradient
+            for own in sums:
+                gradient = gradients.pop(0)
+                if own and gradient is not None:
+                    own.total.add_(gradient)
+            dcarried = gradients
+        return None, None, None, None, *dinputs, *(own.finish() if own else None for own in sums)
+
+
+def _select(tensors: Tensors, indices: Sequence[Index]) -> list[Any]:
+    return [
+        None if x is None or index is None else x[index] for x, index in zip(tensors, indices, strict=True)
+    ]
+
+
+def _leaf(tensor: Tensor | None, requires_grad: bool) -> Tensor | None:
+    return None if tensor is None else tensor.detach().requires_grad_(requires_grad)
+
+
+def _gradients(outputs: Tensors, doutputs: Tensors, leaves: Tensors) -> list[Any]:
+    """`torch.autograd.grad`, with None wherever something is absent or takes no part."""
+    pairs = [(y, dy) for y, dy in zip(outputs, doutputs, strict=True) if dy is not None and y.requires_grad]
+    live = [leaf for leaf in leaves if leaf is not None and leaf.requires_grad]
+    if not pairs:
+        return [None] * len(leaves)
+    ys, dys = zip(*pairs, strict=True)
+    found = dict(zip(map(id, live), torch.autograd.grad(ys, live, dys, allow_unused=True), strict=True))
+    return [found.get(id(leaf)) for leaf in leaves]

@@ -1,0 +1,75 @@
+"""From one chunk of logits to its losses and its gradient, `softmax - one_hot`, over a sharded vocabulary."""
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+IGNORED = -100
+
+
+def pytorch_loss(logits: Tensor, labels: Tensor, group: dist.ProcessGroup | None) -> tuple[Tensor, Tensor]:
+    """`logits` is `[tokens, vocabulary / ranks]`, and may be overwritten."""
+    wide = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    local = labels[:, None] - (0 if group is None else group.rank() * logits.shape[1])
+    here = (local >= 0) & (local < logits.shape[1])
+    local = local.masked_fill(~here, 0)
+    peak = wide.amax(1, keepdim=True)
+    if group is not None:
+        dist.all_reduce(peak, dist.ReduceOp.MAX, group)
+    target = wide.sub_(peak).gather(1, local).masked_fill_(~here, 0)
+    sums = torch.stack([wide.exp_().sum(1, keepdim=True), target])
+    if group is not None:
+        dist.all_reduce(sums, group=group)
+    counted = labels[:, None] != IGNORED
+    gradient = wide.mul_(counted / sums[0]).scatter_add_(1, local, -here.to(wide.dtype))
+    return ((sums[0].log() - sums[1]) * counted)[:, 0], gradient.to(logits.dtype)
+
+
+def liger_loss(logits: Tensor, labels: Tensor, group: dist.ProcessGroup | None) -> tuple[Tensor, Tensor]:
+    """The same on Liger's Triton kernels."""
+    if group is not None:
+        from liger_kernel.ops.vocab_parallel_cross_entropy import LigerVocabParallelCEFunction
+
+        with torch.enable_grad():
+            leaf = logits.detach().unsqueeze(1).requires_grad_()
+            losses = LigerVocabParallelCEFunction.apply(
+                leaf, labels[:, None], group, IGNORED, 0.0, "pytorch", "global"
+            )
+        return losses.detach()[:, 0], torch.autograd.grad(losses, leaf, torch.ones_like(losses))[0][:, 0]
+
+    # The kernel itself: Liger's function around it waits for the GPU, to count and check the labels.
+    from liger_kernel.ops.cross_entropy import liger_cross_entropy_kernel
+
+    losses = torch.zeros(len(logits), device=logits.device)
+    liger_cross_entropy_kernel[(len(logits),)](
+        X_ptr=logits,
+        X_stride=logits.stride(0),
+        Y_ptr=labels,
+        Y_stride=labels.stride(0),
+        weight_ptr=None,
+        loss_ptr=losses,
+        z_loss_ptr=None,
+        loss_stride=1,
+        token_accuracy_ptr=None,
+        token_accuracy_stride=0,
+        predicted_tokens_ptr=None,
+        predicted_tokens_stride=0,
+        n_cols=logits.shape[1],
+        n_non_ignore=2,  # the three counts are read only by the mean reduction
+        sum_non_ignore_weight=2,
+        weight_sum=0.0,
+        ignore_index=IGNORED,
+        lse_square_scale=0.0,
+        label_smoothing=0.0,
+        reduction="none",
+        softcap=None,
+        RETURN_Z_LOSS=False,
+        RETURN_TOKEN_ACCURACY=False,
+        RETURN_PREDICTED_TOKENS=False,
+        HAS_WEIGHT=False,
+        HAS_SOFTCAPPING=False,
+        HAS_GRADIENTS=True,
+        BLOCK_SIZE=min(32768, 1 << (logits.shape[1] - 1).bit_length()),
+        num_warps=32,
+    )
+    return losses, logits

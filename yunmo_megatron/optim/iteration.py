@@ -1,0 +1,98 @@
+"""The Newton-Schulz iteration, which drives a matrix's singular values towards one.
+
+A step is X <- P X, with P = aI + bR + cR^2 and R = X X^T. For a wide X it is cheaper to stay among the small
+square matrices (the Gram form, from Dao-AILab): Q <- QP and R <- PRP, with X <- QX once at the end. Rounding
+gives R small negative eigenvalues, which that form amplifies; so it starts afresh from X every few steps, and
+adds the aI terms outside the products.
+"""
+
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from yunmo_megatron.optim.coefficients import Quintic, schedule
+from yunmo_megatron.optim.operations import (
+    norm_dtype,
+    reciprocal,
+    scale_and_add,
+    symmetric_product,
+    working_dtype,
+)
+
+_GRAM_FROM_ASPECT = 1.25
+
+
+@torch.no_grad()
+def newton_schulz(matrix: Tensor, steps: int = 5, *, coefficients: str = "keller") -> Tensor:
+    """Approximately `U V^T`, for `matrix = U S V^T` or for each of a batch `[..., rows, columns]`.
+
+    The result has the input's shape and dtype. A GPU iterates in fp16 after normalizing in fp32; a CPU iterates
+    in fp32. An fp64 input stays in fp64 on both.
+
+    Args:
+        coefficients: "keller" (3.4445, -4.7750, 2.0315) or "polar_express".
+    """
+    quintics = schedule(coefficients, steps)
+    if matrix.dim() < 2 or not matrix.is_floating_point():
+        raise ValueError(
+            f"newton_schulz takes real matrices, got {matrix.dtype} of shape {tuple(matrix.shape)}"
+        )
+    if matrix.numel() == 0:
+        return matrix.clone()
+    batch = matrix.reshape(-1, *matrix.shape[-2:])
+    tall = batch.shape[1] > batch.shape[2]
+    wide = batch.mT if tall else batch
+    x = wide.new_empty(wide.shape, dtype=working_dtype(batch))
+    scale_and_add(x, wide, reciprocal(torch.linalg.vector_norm(batch, dim=(1, 2), dtype=norm_dtype(batch))))
+    x, out = iterate(x, quintics), batch.new_empty(batch.shape)
+    scale_and_add(out, x.mT if tall else x, 1.0)
+    return out.view(matrix.shape)
+
+
+def iterate(x: Tensor, quintics: Sequence[Quintic], group: dist.ProcessGroup | None = None) -> Tensor:
+    """Iterate on contiguous, normalized, wide matrices `[batch, n, m]`.
+
+    With `group`, each rank holds some of the columns; one all-reduce of the Gram matrix serves each round.
+    """
+    with torch.autocast(x.device.type, enabled=False):
+        for quintics_of_round in rounds(quintics, group is not None or uses_gram_form(*x.shape[1:])):
+            gram = symmetric_product(x, x)
+            if group is not None:
+                dist.all_reduce(gram, group=group)
+            x = _multiplier(gram, quintics_of_round) @ x
+    return x
+
+
+def uses_gram_form(short: int, long: int) -> bool:
+    return long >= _GRAM_FROM_ASPECT * short
+
+
+def rounds[T](steps: Sequence[T], gram_form: bool) -> list[Sequence[T]]:
+    """The steps between fresh starts from X: two, then three at a time; or one at a time in the plain form."""
+    if not gram_form:
+        return [[step] for step in steps]
+    return [steps[:2], *(steps[start : start + 3] for start in range(2, len(steps), 3))]
+
+
+def _multiplier(gram: Tensor, quintics: Sequence[Quintic]) -> Tensor:
+    """The product of the steps' P. All matrices here are polynomials in `gram`, so all products are symmetric."""
+    if len(quintics) == 1:
+        a, b, c = quintics[0]
+        return symmetric_product(gram, gram, gram, alpha=c, beta=b, diagonal=a)
+    product, first_a = None, 0.0  # the first factor is held without its aI
+    for index, (a, b, c) in enumerate(quintics):
+        rest = symmetric_product(gram, gram, gram, alpha=c, beta=b)
+        if product is None:
+            product, first_a = rest, a
+        elif index == 1:
+            addend = torch.lerp(product, rest, first_a / (first_a + a))
+            product = symmetric_product(product, rest, addend, beta=first_a + a, diagonal=first_a * a)
+        else:
+            product = symmetric_product(product, rest, product, beta=a)
+        if index + 1 < len(quintics):
+            half = symmetric_product(gram, rest, gram, beta=a)
+            gram = symmetric_product(rest, half, half, beta=a)
+    assert product is not None
+    return product

@@ -1,0 +1,117 @@
+"""Triton kernels for Muon: a matrix product known to be symmetric, and a strided scale-and-add."""
+
+import functools
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+TILE, DEPTH = 128, 64
+_GROUP = 8
+"""Rows of tiles that are visited together, so that neighbouring programs share operands in L2."""
+
+
+def symmetric_product(
+    left: Tensor, right: Tensor, addend: Tensor | None, alpha: float, beta: float, diagonal: float
+) -> Tensor:
+    """`alpha * left @ right.mT + beta * addend + diagonal * I` for contiguous `[batch, n, k]`, in half the work.
+
+    Only tiles on and below the diagonal are computed; each is stored in its own place and its mirror image.
+    """
+    batch, size, depth = left.shape
+    out = left.new_empty(batch, size, size)
+    tiles = _lower_tiles(triton.cdiv(size, TILE), left.device)
+    operand, result = [1, TILE, DEPTH], [1, TILE, TILE]
+    _symmetric_product[len(tiles), batch](
+        TensorDescriptor.from_tensor(left, operand),
+        TensorDescriptor.from_tensor(right, operand),
+        None if addend is None else TensorDescriptor.from_tensor(addend, result),
+        TensorDescriptor.from_tensor(out, result),
+        tiles,
+        depth,
+        float(alpha),
+        float(beta),
+        float(diagonal),
+        TILE=TILE,
+        DEPTH=DEPTH,
+        num_warps=4,
+        num_stages=3,
+    )
+    return out
+
+
+@functools.cache
+def _lower_tiles(count: int, device: torch.device) -> Tensor:
+    tiles = [(row, column) for row in range(count) for column in range(row + 1)]
+    tiles.sort(key=lambda tile: (tile[0] // _GROUP, tile[1], tile[0]))
+    return torch.tensor(tiles, dtype=torch.int32, device=device)
+
+
+@triton.jit
+def _symmetric_product(  # type: ignore[no-untyped-def]
+    left, right, addend, out, tiles, depth, alpha, beta, diagonal, TILE: tl.constexpr, DEPTH: tl.constexpr
+):
+    matrix = tl.program_id(1)
+    row = tl.load(tiles + 2 * tl.program_id(0)) * TILE
+    column = tl.load(tiles + 2 * tl.program_id(0) + 1) * TILE
+    total = tl.zeros((TILE, TILE), tl.float32)
+    for start in range(0, depth, DEPTH):
+        a = left.load([matrix, row, start]).reshape(TILE, DEPTH)
+        b = right.load([matrix, column, start]).reshape(TILE, DEPTH)
+        total = tl.dot(a, b.T, total)
+    total *= alpha
+    if addend is not None:
+        total += beta * addend.load([matrix, row, column]).reshape(TILE, TILE).to(tl.float32)
+    if row == column:
+        total += tl.where(tl.arange(0, TILE)[:, None] == tl.arange(0, TILE)[None, :], diagonal, 0.0)
+    result = total.to(out.dtype)
+    out.store([matrix, row, column], result.reshape(1, TILE, TILE))
+    if row != column:
+        out.store([matrix, column, row], result.T.reshape(1, TILE, TILE))
+
+
+def scale_and_add(out: Tensor, source: Tensor, factor: Tensor | float, keep: float) -> None:
+    """`out = keep * out + factor * source` in one pass, for 3-D tensors of any strides and float types.
+
+    A tensor `factor` holds one number, or one for each index of the first dimension.
+    """
+    on_device = isinstance(factor, Tensor)
+    batch, rows, columns = out.shape
+    _scale_and_add[(triton.cdiv(rows, 64) * triton.cdiv(columns, 64) * batch,)](
+        out,
+        source,
+        factor if on_device else None,
+        1.0 if on_device else float(factor),
+        float(keep),
+        int(isinstance(factor, Tensor) and factor.numel() > 1),
+        rows,
+        columns,
+        *out.stride(),
+        *source.stride(),
+        KEEP=keep != 0,
+        BLOCK=64,
+    )
+
+
+@triton.jit(do_not_specialize=["factor_stride"])
+def _scale_and_add(  # type: ignore[no-untyped-def]
+    out, source, factors, factor, keep, factor_stride, rows, columns,
+    out_batch, out_row, out_column, source_batch, source_row, source_column,
+    KEEP: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    across, down = tl.cdiv(columns, BLOCK), tl.cdiv(rows, BLOCK)
+    program = tl.program_id(0).to(tl.int64)
+    batch = program // (across * down)
+    row = (program // across % down * BLOCK + tl.arange(0, BLOCK))[:, None]
+    column = (program % across * BLOCK + tl.arange(0, BLOCK))[None, :]
+    inside = (row < rows) & (column < columns)
+    if factors is not None:
+        factor = tl.load(factors + batch * factor_stride)
+    value = tl.load(source + batch * source_batch + row * source_row + column * source_column, inside)
+    value = value.to(tl.float32) * factor
+    place = out + batch * out_batch + row * out_row + column * out_column
+    if KEEP:
+        value += keep * tl.load(place, inside).to(tl.float32)
+    tl.store(place, value.to(out.dtype.element_ty), inside)

@@ -1,0 +1,59 @@
+"""The two operations that Muon is made of, on Triton kernels where those apply and in plain PyTorch elsewhere."""
+
+import torch
+from torch import Tensor
+
+_KERNEL_MIN_SIZE = 512
+"""Below this the triangle is too few tiles to save anything."""
+
+
+def working_dtype(tensor: Tensor) -> torch.dtype:
+    """fp16 on a GPU: everything is bounded once normalized, and it has three more bits than bf16."""
+    if tensor.dtype == torch.float64:
+        return torch.float64
+    return torch.float16 if tensor.is_cuda else torch.float32
+
+
+def norm_dtype(tensor: Tensor) -> torch.dtype:
+    return torch.promote_types(tensor.dtype, torch.float32)
+
+
+def reciprocal(norm: Tensor) -> Tensor:
+    """Finite for a zero matrix, which then stays zero."""
+    return norm.clamp_min(1e-30).reciprocal()
+
+
+def symmetric_product(
+    left: Tensor,
+    right: Tensor,
+    addend: Tensor | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 0.0,
+    diagonal: float = 0.0,
+) -> Tensor:
+    """`alpha * left @ right.mT + beta * addend + diagonal * I`, for batches where that is symmetric."""
+    size, depth = left.shape[1:]
+    if left.is_cuda and left.element_size() == 2 and size >= _KERNEL_MIN_SIZE and size % 8 == depth % 8 == 0:
+        from yunmo_megatron.optim import kernels
+
+        return kernels.symmetric_product(left, right, addend, alpha, beta, diagonal)
+    out = left @ right.mT if addend is None else torch.baddbmm(addend, left, right.mT, alpha=alpha, beta=beta)
+    if addend is None and alpha != 1:
+        out *= alpha
+    if diagonal:
+        out.diagonal(dim1=1, dim2=2).add_(diagonal)
+    return out
+
+
+def scale_and_add(out: Tensor, source: Tensor, factor: Tensor | float, keep: float = 0.0) -> None:
+    """`out = keep * out + factor * source`, for 3-D tensors. `factor` may have one entry a matrix."""
+    if out.numel() == 0:
+        return
+    if out.is_cuda and torch.float64 not in (out.dtype, source.dtype):
+        from yunmo_megatron.optim import kernels
+
+        kernels.scale_and_add(out, source, factor, keep)
+        return
+    scaled = source.to(norm_dtype(source)) * (factor.view(-1, 1, 1) if isinstance(factor, Tensor) else factor)
+    out.copy_(scaled.add_(out, alpha=keep) if keep else scaled)

@@ -1,0 +1,93 @@
+"""Module aliases, and a second try for the guarded imports that failed without them."""
+
+from __future__ import annotations
+
+import ast
+import importlib
+import importlib.util
+import inspect
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from types import ModuleType
+from typing import Any
+
+from yunmo_megatron.errors import DriftError
+from yunmo_megatron.registry.patch import Alias
+
+_ABSENT = object()
+
+
+def check_alias(alias: Alias) -> None:
+    parent = alias.name.rpartition(".")[0]
+    for name in filter(None, (alias.source, parent, *alias.importers)):
+        try:
+            importlib.import_module(name)
+        except ImportError as error:
+            raise DriftError(f"{name} cannot be imported ({error})") from error
+
+
+def install_aliases(aliases: Sequence[Alias], undo: ExitStack) -> None:
+    needed = [a for a in aliases if a.name not in sys.modules and importlib.util.find_spec(a.name) is None]
+    for alias in needed:
+        _set(sys.modules, alias.name, sys.modules[alias.source], undo)
+        parent, _, child = alias.name.rpartition(".")
+        if parent and child not in vars(sys.modules[parent]):
+            _set(vars(sys.modules[parent]), child, sys.modules[alias.source], undo)
+    retried = {alias.name for alias in needed}
+    for importer in dict.fromkeys(name for alias in needed for name in alias.importers):
+        _retry_imports(sys.modules[importer], retried, undo)
+        retried.add(importer)
+
+
+def _retry_imports(module: ModuleType, changed_modules: set[str], undo: ExitStack) -> None:
+    """Run again the module's statements that import from a changed module, and those built on their names."""
+    namespace = vars(module)
+    stale: set[str] = set()
+    for statement in ast.parse(inspect.getsource(module)).body:
+        nodes = list(_run_at_import(statement))
+        imported = {name for node in nodes for name in _imported_modules(node, module.__package__)}
+        read = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)}
+        if not (imported & changed_modules or read & stale):
+            continue
+        before = dict(namespace)
+        for table in [namespace[name] for name in read if type(namespace.get(name)) is dict]:
+            undo.callback(_refill, table, dict(table))
+        try:
+            exec(compile(ast.Module([statement], []), inspect.getfile(module), "exec"), namespace)
+        finally:
+            for name in [name for name, value in namespace.items() if before.get(name, _ABSENT) is not value]:
+                stale.add(name)
+                undo.callback(_restore, namespace, name, before.get(name, _ABSENT))
+
+
+def _run_at_import(node: ast.AST) -> Iterator[ast.AST]:
+    yield node
+    if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda):
+        for child in ast.iter_child_nodes(node):
+            yield from _run_at_import(child)
+
+
+def _imported_modules(node: ast.AST, package: str | None) -> list[str]:
+    if isinstance(node, ast.Import):
+        return [item.name for item in node.names]
+    if isinstance(node, ast.ImportFrom):
+        return [importlib.util.resolve_name("." * node.level + (node.module or ""), package)]
+    return []
+
+
+def _set(namespace: dict[str, Any], name: str, value: Any, undo: ExitStack) -> None:
+    undo.callback(_restore, namespace, name, namespace.get(name, _ABSENT))
+    namespace[name] = value
+
+
+def _restore(namespace: dict[str, Any], name: str, value: Any) -> None:
+    if value is _ABSENT:
+        namespace.pop(name, None)
+    else:
+        namespace[name] = value
+
+
+def _refill(table: dict[Any, Any], items: dict[Any, Any]) -> None:
+    table.clear()
+    table.update(items)

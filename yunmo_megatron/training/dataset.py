@@ -1,0 +1,102 @@
+"""Which text a run trains on, and with which tokenizer."""
+
+import hashlib
+from pathlib import Path
+from typing import Any
+
+from yunmo_megatron.config.files import cache_directory
+from yunmo_megatron.data.indexed import check_dataset, read_description
+from yunmo_megatron.errors import ConfigError
+from yunmo_megatron.training.plan import Plan
+
+_PATH_FLAGS = "data-path", "train-data-path", "valid-data-path", "test-data-path"
+
+
+def choose_data(plan: Plan, *, prepare: bool = True) -> dict[str, Any] | None:
+    """Set the data and tokenizer flags. Returns the tokenizer's record, if the data carries one.
+
+    With `prepare` False the built-in corpus is not made, and the flags are those that it would give for bytes.
+    """
+    flags, records = plan.flags, []
+    named = (
+        flags.get("tokenizer-model")
+        if flags.get("tokenizer-type", "HuggingFaceTokenizer") == "HuggingFaceTokenizer"
+        else None
+    )
+    if not plan.has_data_source:
+        from yunmo_megatron.data.builtin import builtin_corpus
+        from yunmo_megatron.data.tokenizers import ByteTokenizer
+
+        plan.notes.append("No data flag: training on this Python's standard library and help topics.")
+        if prepare:
+            plan.chosen["data-path"] = [str(builtin_corpus(named or "bytes"))]
+        elif not named:
+            records.append(ByteTokenizer().record())
+    prefixes = [Path(word) for flag in _PATH_FLAGS for word in _words(plan, flag) if not _is_weight(word)]
+    for prefix in prefixes:
+        check_dataset(prefix)
+        if description := read_description(prefix):
+            records.append(description["tokenizer"] | {"dataset": str(prefix)})
+    if prefixes:
+        # Megatron names its cached indices by path alone, and would reuse them for a dataset made anew.
+        stamps = [(str(p.resolve()), (s := Path(f"{p}.idx").stat()).st_size, s.st_mtime_ns) for p in prefixes]
+        plan.default(
+            "data-cache-path",
+            str(cache_directory() / "indices" / hashlib.sha256(repr(stamps).encode()).hexdigest()[:16]),
+        )
+    if not records:
+        if "tokenizer-type" not in flags:
+            if "mock-data" in flags:
+                plan.default("vocab-size", 257)
+            elif "vocab-size" not in flags:
+                raise ConfigError(
+                    "This dataset does not say how it was tokenized. Give --vocab-size, or Megatron's "
+                    "--tokenizer-type and --tokenizer-model."
+                )
+            plan.default("tokenizer-type", "NullTokenizer")
+        return None
+    record = records[0]
+    for other in records:
+        if other["fingerprint"] != record["fingerprint"]:
+            raise ConfigError(
+                f"{record['dataset']} has the tokenizer {record['name']}, but {other['dataset']} has "
+                f"{other['name']}. Prepare both with the same one."
+            )
+    _check_tokenizer_flags(plan, record, named)
+    # The text is tokenized already, so training needs only the vocabulary's size and its end-of-document id.
+    plan.chosen |= {
+        "tokenizer-type": "NullTokenizer",
+        "tokenizer-model": None,
+        "null-tokenizer-eod-id": record["eod"],
+    }
+    plan.default("vocab-size", record["vocab_size"])
+    return record
+
+
+def _check_tokenizer_flags(plan: Plan, record: dict[str, Any], named: str | None) -> None:
+    made_with = f"{record.get('dataset', 'The data')} was prepared with the tokenizer {record['name']}"
+    if plan.flags.get("vocab-size", record["vocab_size"]) < record["vocab_size"]:
+        raise ConfigError(
+            f"{made_with}, of {record['vocab_size']} tokens; --vocab-size {plan.flags['vocab-size']} is too small."
+        )
+    if named:
+        from yunmo_megatron.data.tokenizers import load_tokenizer
+
+        if load_tokenizer(named).record()["fingerprint"] != record["fingerprint"]:
+            raise ConfigError(
+                f"{made_with}, which is not {named}. Prepare it again with --tokenizer {named}."
+            )
+    elif (kind := plan.flags.get("tokenizer-type", "NullTokenizer")) != "NullTokenizer":
+        raise ConfigError(f"{made_with}, not with --tokenizer-type {kind}. Drop the tokenizer flags.")
+
+
+def _words(plan: Plan, flag: str) -> list[str]:
+    words = plan.final_flags.get(flag, [])
+    if words is True:
+        raise ConfigError(f"--{flag} needs a dataset's prefix.")
+    return words
+
+
+def _is_weight(word: str) -> bool:
+    """Or a path in an object store, which only Megatron can open."""
+    return "://" in word or (word.replace(".", "", 1).isdigit() and not Path(f"{word}.idx").exists())

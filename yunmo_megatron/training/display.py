@@ -1,0 +1,115 @@
+"""What the terminal shows: the patch table, progress and a summary. Megatron's own output goes to a log."""
+
+import os
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.table import Table
+
+from yunmo_megatron.errors import ConfigError
+from yunmo_megatron.registry import Selection
+
+_LINES_A_RUN = 20
+"""Where there is no terminal to redraw, about this many steps are printed."""
+
+
+def make_console(file: Any = None) -> Console:
+    console = Console(file=file, markup=False, highlight=False, emoji=False)
+    if not console.is_terminal:
+        console.width = 160
+    return console
+
+
+def patch_table(selection: Selection, notes: Mapping[str, Sequence[str]]) -> Table:
+    table = Table(
+        "patch", "why", "settings and choices", title=f"Patches, on {selection.device}", title_justify="left"
+    )
+    for patch in selection.patches:
+        given = [
+            f"{key}={selection.options[patch.name][key]}"
+            for key in patch.options
+            if key in selection.given[patch.name]
+        ]
+        engine = [f"{key}={getattr(selection.engine, key)}" for key in patch.engine_defaults]
+        table.add_row(
+            patch.name,
+            selection.reasons[patch.name],
+            "\n".join([*given, *engine, *notes.get(patch.name, ())]),
+        )
+    return table
+
+
+class Display:
+    """Only rank 0 shows anything but errors."""
+
+    def __init__(self, rank: int) -> None:
+        sys.stdout.flush()
+        self.console = make_console(os.fdopen(os.dup(1), "w", buffering=1, errors="replace"))
+        self.errors = os.fdopen(os.dup(2), "w", buffering=1, errors="replace")
+        self.rank, self.console.quiet = rank, rank != 0
+        self.log: Path | None = None
+        self._progress: Progress | None = None
+        self._first_step = self._last_step = 0
+
+    def capture(self, directory: Path | None, name: str) -> None:
+        """From here on, whatever else the process prints goes to this rank's log, C++ included."""
+        folder = (
+            directory
+            or Path("yunmo-logs" if os.access(".", os.W_OK) else tempfile.mkdtemp(prefix="yunmo-")) / name
+        )
+        self.log = folder / f"rank{self.rank}.log"
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            descriptor = os.open(self.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
+        except OSError as error:
+            raise ConfigError(
+                f"Cannot write the log {self.log}: {error.strerror}. Choose another --log-dir."
+            ) from None
+        for stream, number in ((sys.stdout, 1), (sys.stderr, 2)):
+            stream.flush()
+            os.dup2(descriptor, number)
+        os.close(descriptor)
+        self.say(f"Megatron's output goes to {self.log}")
+
+    def say(self, message: Any, style: str | None = None) -> None:
+        self.console.print(message, style=style, soft_wrap=isinstance(message, str))
+        if self.log and isinstance(message, str):
+            print(f"[yunmo] {message}", flush=True)
+
+    def fail(self, message: str) -> None:
+        self.stop()
+        print(message, file=self.errors, flush=True)
+
+    def start(self, step: int, last_step: int) -> None:
+        self._first_step, self._last_step = step, last_step
+        if self.console.is_terminal and self.log and self.rank == 0:
+            columns = (
+                BarColumn(),
+                MofNCompleteColumn(),
+                TimeRemainingColumn(),
+                TextColumn("{task.description}"),
+            )
+            self._progress = Progress(
+                *columns, console=self.console, redirect_stdout=False, redirect_stderr=False
+            )
+            self._progress.add_task("", total=last_step, completed=step)
+            self._progress.start()
+
+    def step(self, record: Mapping[str, Any]) -> None:
+        step, line = record["step"], f"loss {record['loss']:.4f}  {record['tokens_per_second']:,.0f} tokens/s"
+        line += f"  MFU {record['mfu']:.1%}" if "mfu" in record else ""
+        every = min(100, max(1, self._last_step // _LINES_A_RUN))
+        if self._progress:
+            self._progress.update(self._progress.task_ids[0], completed=step, description=line)
+        elif self.log and (step % every == 0 or step in (self._first_step + 1, self._last_step)):
+            self.console.print(f"step {step}/{self._last_step}  {line}")
+
+    def stop(self) -> None:
+        if self._progress:
+            self._progress.stop()
+            self._progress = None

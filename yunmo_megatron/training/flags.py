@@ -1,0 +1,131 @@
+"""Megatron's flags, checked against a table of them, since its own parser takes many seconds to import.
+
+`scripts/update_megatron_flags.py` writes the table, and a test holds it to the installed parser.
+"""
+
+import functools
+import json
+from argparse import ArgumentParser, Namespace
+from collections.abc import Mapping
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from yunmo_megatron.errors import ConfigError, suggest
+
+TABLE = Path(__file__).with_name("megatron_flags.json")
+Flags = dict[str, Any]
+"""A flag's name to True for a switch, else to its value or list of values."""
+
+_HINTS = {
+    "tp-2d": "Megatron has no 2D tensor parallelism. For long sequences, combine --tensor-model-parallel-size "
+    "with --context-parallel-size and --patch ulysses.",
+    "yaml-cfg": "--yaml-cfg would replace every other setting. Put the flags in a recipe's megatron section.",
+}
+_HINTS["tp-x"] = _HINTS["tp-y"] = _HINTS["tp-2d"]
+
+
+def describe_parser(parser: ArgumentParser) -> dict[str, dict[str, Any]]:
+    """The table's content, from Megatron's parser."""
+
+    def plain(value: Any) -> bool:
+        return all(map(plain, value)) if isinstance(value, list) else type(value) in (bool, int, float, str)
+
+    table = {}
+    for spelling, action in sorted(parser._option_string_actions.items()):
+        entry: dict[str, Any] = {"dest": action.dest, "takes": {None: 1, 0: 0}.get(action.nargs, "many")}  # type: ignore[arg-type]
+        if "_" in spelling:
+            entry["spelling"] = spelling
+        if action.type in (int, float):
+            entry["type"] = action.type.__name__
+        if action.nargs == 0 and plain(action.const):
+            entry["const"] = action.const
+        if plain(default := parser.get_default(action.dest)) and default != "==SUPPRESS==":
+            entry["default"] = default
+        if action.choices and action.type in (None, str) and plain(list(action.choices)):
+            entry["choices"] = sorted(action.choices)
+        if spelling not in ("-h", "--help"):
+            table[spelling[2:].replace("_", "-")] = entry
+    return table
+
+
+@functools.cache
+def _stored() -> dict[str, Any]:
+    return json.loads(TABLE.read_text())
+
+
+def is_megatron_flag(flag: str) -> bool:
+    return flag in _stored()["flags"]
+
+
+def refuse_hinted(flag: str) -> None:
+    if flag in _HINTS:
+        raise ConfigError(f"--{flag}: {_HINTS[flag]}")
+
+
+def normalize(flag: str, value: Any) -> Any:
+    """The value in the flag's own type and number; None if the flag is to be left out."""
+    refuse_hinted(flag)
+    entry = _stored()["flags"].get(flag)
+    if entry is None:
+        if metadata.version("megatron-core") == _stored()["megatron-core"]:
+            raise ConfigError(
+                f"Unknown flag --{flag}. {suggest(f'--{flag}', (f'--{f}' for f in _stored()['flags']))}"
+            )
+        return value or None if isinstance(value, bool) else value  # a later Megatron may know it
+    if value is None or value is False:
+        return None
+    if value is True:
+        if entry["takes"] == 1:
+            raise ConfigError(f"--{flag} needs a value.")
+        return True
+    if entry["takes"] == 0:
+        raise ConfigError(
+            f"--{flag} is a switch and takes no value; in a recipe, true or false. Got {value!r}."
+        )
+    values = [_typed(flag, entry, item) for item in (value if isinstance(value, list) else [value])]
+    if entry["takes"] == 1 and len(values) != 1:
+        raise ConfigError(f"--{flag} takes one value, got {value!r}. Quote it if it is one piece of text.")
+    return values[0] if entry["takes"] == 1 else values
+
+
+def _typed(flag: str, entry: Mapping[str, Any], value: Any) -> Any:
+    try:
+        if isinstance(value, bool | list | dict | None):
+            raise ValueError
+        if entry.get("type") == "int":
+            if isinstance(value, float) and not value.is_integer():
+                raise ValueError
+            return int(value)
+        value = float(value) if entry.get("type") == "float" else str(value)
+    except ValueError:
+        wanted = {"int": "a whole number", "float": "a number"}.get(entry.get("type", ""), "text")
+        raise ConfigError(f"--{flag} must be {wanted}, got {value!r}.") from None
+    if "choices" in entry and value not in entry["choices"]:
+        raise ConfigError(f"--{flag} cannot be '{value}'. {suggest(value, entry['choices'])}")
+    return value
+
+
+def default_of(flag: str) -> Any:
+    """What leaving the flag out means, in the form of `Flags`."""
+    entry = _stored()["flags"].get(flag, {})
+    return entry.get("default") if entry.get("takes") else None
+
+
+def to_argv(flags: Mapping[str, Any]) -> list[str]:
+    words = []
+    for flag, value in flags.items():
+        spelling = _stored()["flags"].get(flag, {}).get("spelling", f"--{flag}")
+        values = [] if value is True else value if isinstance(value, list) else [value]
+        words += [f"{spelling}={values[0]}"] if len(values) == 1 else [spelling, *map(str, values)]
+    return words
+
+
+def to_namespace(flags: Mapping[str, Any]) -> Namespace:
+    """About what Megatron's parser gives, before its validation."""
+    table = _stored()["flags"]
+    values = {entry["dest"]: entry.get("default") for entry in table.values()}
+    for flag, value in flags.items():
+        if flag in table:
+            values[table[flag]["dest"]] = table[flag].get("const", value) if value is True else value
+    return Namespace(**values)

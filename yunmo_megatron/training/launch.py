@@ -1,0 +1,176 @@
+"""Starting one rank: agree with the others, apply the patches, and hand over to Megatron or a user's script."""
+
+import os
+import runpy
+import sys
+import time
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from yunmo_megatron.config.lengths import parse_lengths
+from yunmo_megatron.errors import ConfigError
+from yunmo_megatron.registry import Handle, install
+from yunmo_megatron.registry.manifest import build_manifest
+from yunmo_megatron.training import hooks
+from yunmo_megatron.training.dataset import choose_data
+from yunmo_megatron.training.defaults import choose_flags, require_a_device
+from yunmo_megatron.training.display import Display, patch_table
+from yunmo_megatron.training.failures import describe_failure
+from yunmo_megatron.training.flags import to_argv
+from yunmo_megatron.training.meeting import Meeting, rank
+from yunmo_megatron.training.metrics import MetricsFile
+from yunmo_megatron.training.plan import Plan
+from yunmo_megatron.training.resume import Start, check_resume, choose_start
+
+_NODE_LOCAL_FLAGS = ("local-rank", "data-cache-path", "tensorboard-dir", "wandb-save-dir", "wandb-exp-name")
+
+
+class RunFailed(Exception):
+    """The cause has been shown, by this rank or another."""
+
+    def __init__(self, exit_status: int) -> None:
+        self.exit_status = exit_status
+
+
+@dataclass(frozen=True, kw_only=True)
+class LaunchOptions:
+    metrics: Path | None = None
+    log_dir: Path | None = None
+    verbose: bool = False
+    allowed_changes: Sequence[str] = ()
+    callbacks: Callable[[Handle], list[Any]] = field(default=lambda handle: [])
+    """More Megatron callbacks, made once the patches are in force."""
+    finish: Callable[[Handle], str] | None = None
+    """Runs after training, and gives a last line to show."""
+
+
+def train(plan: Plan, options: LaunchOptions) -> None:
+    require_a_device(plan)
+    manifest = build_manifest(plan.selection) | {"tokenizer": choose_data(plan)}
+    choose_flags(plan)
+    start = choose_start(plan)
+    manifest["megatron"] = plan.flags | {"vocab-size": plan.final_flags.get("vocab-size")}
+    check_resume(plan, start, manifest, options.allowed_changes)
+    shared = manifest | {
+        "megatron": {flag: value for flag, value in plan.flags.items() if flag not in _NODE_LOCAL_FLAGS},
+        "tokenizer": (manifest["tokenizer"] or {}).get("fingerprint"),
+        "checkpoint": start.checkpoint.name if start.checkpoint else None,
+    }
+    metrics = MetricsFile(options.metrics) if options.metrics and rank() == 0 else None
+    with _rank_of_a_job(plan, shared, options, capture=not options.verbose) as (meeting, display):
+        sys.argv = ["yunmo", *to_argv(plan.final_flags)]
+        with _patched(plan) as (handle, state):
+            from yunmo_megatron.training.monitor import Monitor, StepGuard
+            from yunmo_megatron.training.pretrain import configure, pretrain
+
+            lengths = parse_lengths(plan.selection.options.get("rotary-variable-seq", {}).get("lengths", ""))
+            config, forward_step = configure(plan, lengths)
+            monitor = Monitor(handle, display, metrics, forward_step)
+            state.update(
+                manifest=lambda: manifest,
+                checkpoint=start.checkpoint,
+                callbacks=lambda: [StepGuard(start), monitor, *options.callbacks(handle)],
+            )
+            pretrain(config, forward_step, meeting.store)
+            if options.finish:
+                display.say(options.finish(handle))
+
+
+def run_script(plan: Plan, options: LaunchOptions, script: Path, arguments: Sequence[str]) -> None:
+    """The script sees the recipe's Megatron flags, then its own arguments. Its output is left alone."""
+    if not script.exists():
+        raise ConfigError(f"The script {script} does not exist.")
+    manifest = build_manifest(plan.selection)
+    metrics = MetricsFile(options.metrics) if options.metrics and rank() == 0 else None
+    with _rank_of_a_job(plan, manifest, options, capture=False) as (_, display):
+        sys.argv = [str(script), *to_argv(plan.flags), *arguments]
+        sys.path.insert(0, str(script.resolve().parent))
+        with _patched(plan) as (handle, state):
+            from yunmo_megatron.training.monitor import Monitor, StepGuard, show_fired
+            from yunmo_megatron.training.pretrain import check_script_layout, flags_of_script
+
+            monitor = Monitor(handle, display, metrics)
+
+            def callbacks() -> list[Any]:
+                check_script_layout(plan.selection)
+                return [StepGuard(Start()), monitor]
+
+            state.update(
+                manifest=lambda: manifest | {"megatron": flags_of_script(), "tokenizer": None},
+                callbacks=callbacks,
+            )
+            try:
+                runpy.run_path(str(script), run_name="__main__")
+            finally:
+                if monitor.first is None and isinstance(
+                    sys.exception(), SystemExit | None
+                ):  # it has its own loop
+                    display.say(
+                        patch_table(plan.selection, {name: s.notes for name, s in handle.settings.items()})
+                    )
+                    show_fired(display, handle, [handle.report()])
+
+
+@contextmanager
+def _patched(plan: Plan) -> Iterator[tuple[Handle, dict[str, Any]]]:
+    """The plan's patches, and the launcher's own with the state that it works from."""
+    own = replace(
+        plan.selection, patches=(hooks.patch,), options={"launcher": {}}, given={"launcher": frozenset()}
+    )
+    with install(plan.selection) as handle, install(own) as launcher:
+        yield handle, launcher.settings["launcher"].state
+
+
+@contextmanager
+def _rank_of_a_job(
+    plan: Plan, manifest: dict[str, Any], options: LaunchOptions, *, capture: bool
+) -> Iterator[tuple[Meeting, Display]]:
+    _set_environment(plan)
+    display, meeting = Display(rank()), Meeting()
+    meeting.agree(manifest)
+    try:
+        if capture:
+            name = meeting.store.compare_set(
+                "log name", "", f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
+            )
+            display.capture(options.log_dir, name.decode())
+        for note in plan.notes:
+            display.say(note)
+        yield meeting, display
+    except (Exception, SystemExit) as error:
+        if isinstance(error, SystemExit):
+            if not error.code or display.log is None:
+                raise
+            last_line = display.log.read_text(errors="replace").strip().splitlines()[-1]
+            error = ConfigError(f"Megatron stopped: {last_line.partition('error: ')[2] or last_line}")
+        if display.log:
+            traceback.print_exc()
+        message, status = describe_failure(error, plan, rank(), display.log)
+        if meeting.first_to_fail():
+            display.fail(message)
+        else:
+            time.sleep(1)  # when any rank exits, torchrun ends the one that is still printing
+        raise RunFailed(status) from error
+    finally:
+        display.stop()
+
+
+def _set_environment(plan: Plan) -> None:
+    """What has to be there before CUDA starts. A value that the user set stays."""
+    if "cpu" in plan.selection:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    if not any(flag in plan.flags for flag in ("use-megatron-fsdp", "use-torch-fsdp2")) and (
+        int(os.environ.get("WORLD_SIZE", 1)) > 1
+    ):
+        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
+    if (
+        not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys()
+        and "cuda-graph-impl" not in plan.flags
+    ):
+        os.environ["PYTORCH_CUDA_ALLOC_CONF"] = (
+            "expandable_segments:True"  # long sequences fragment it otherwise
+        )

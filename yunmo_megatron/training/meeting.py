@@ -1,0 +1,78 @@
+"""The ranks of a job meet in torchrun's key-value store, before any process group exists."""
+
+import os
+import uuid
+from collections.abc import Mapping
+from datetime import timedelta
+from typing import Any
+
+from yunmo_megatron.errors import RankMismatchError
+from yunmo_megatron.registry.agreement import absence_error, agree, wait_until
+
+
+def rank() -> int:
+    return int(os.environ.get("RANK", 0))
+
+
+def world_size() -> int:
+    return int(os.environ.get("WORLD_SIZE", 1))
+
+
+def spans_nodes() -> bool:
+    return world_size() > int(os.environ.get("LOCAL_WORLD_SIZE", world_size()))
+
+
+class Meeting:
+    def __init__(self) -> None:
+        import torch.distributed as dist
+
+        self.timeout_seconds = float(os.environ.get("YUNMO_MEET_TIMEOUT_SECONDS", 300))
+        if world_size() == 1:
+            self.store: Any = dist.HashStore()
+            return
+        try:
+            store = next(dist.rendezvous("env://", timeout=timedelta(seconds=self.timeout_seconds)))[0]
+        except (RuntimeError, ValueError) as error:
+            raise RankMismatchError(
+                f"Rank {rank()} could not meet the other ranks: {error}. Start the job with torchrun."
+            ) from None
+        self.store = dist.PrefixStore(self._attempt(store), store)
+
+    def _attempt(self, store: Any) -> str:
+        """A name that all ranks of this attempt share, and no earlier attempt had.
+
+        The store may outlive a restart, and nodes count restarts differently. So rank 0 answers each rank's own
+        fresh token, which no stale key can do.
+        """
+        token = uuid.uuid4().hex
+        if rank() > 0:
+            store.set(f"yunmo/hello/{rank()}", token)
+            if not wait_until(lambda: store.check([f"yunmo/welcome/{token}"]), self.timeout_seconds):
+                raise absence_error([0], self.timeout_seconds)
+            attempt = store.get(f"yunmo/welcome/{token}").decode()
+            store.set(f"{attempt}/here/{rank()}", "")
+            return attempt
+        attempt, waiting = f"yunmo/{token}", list(range(1, world_size()))
+
+        def all_here() -> bool:
+            waiting[:] = [other for other in waiting if not store.check([f"{attempt}/here/{other}"])]
+            for key in (f"yunmo/hello/{other}" for other in waiting):
+                if store.check([key]):
+                    store.set(f"yunmo/welcome/{store.get(key).decode()}", attempt)
+            return not waiting
+
+        if not wait_until(all_here, self.timeout_seconds):
+            raise absence_error(waiting, self.timeout_seconds)
+        return attempt
+
+    def agree(self, manifest: Mapping[str, Any]) -> None:
+        import torch.distributed as dist
+
+        agree(dist.PrefixStore("agreement", self.store), rank(), world_size(), manifest, self.timeout_seconds)
+
+    def first_to_fail(self) -> bool:
+        """Once one rank fails, the others fail in its wake. Only the first has the cause."""
+        try:
+            return self.store.add("failures", 1) == 1
+        except RuntimeError:  # the store has gone with its node, and nobody here has spoken
+            return int(os.environ.get("LOCAL_RANK", 0)) == 0

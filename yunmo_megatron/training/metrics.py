@@ -1,0 +1,57 @@
+"""The `--metrics` file: JSON Lines, one object a step."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from yunmo_megatron.config.files import encoding_of, replace_text
+from yunmo_megatron.errors import ConfigError
+
+METRICS_FORMAT_VERSION = 1
+
+
+def read_metrics(path: Path) -> list[dict[str, Any]]:
+    """A last line that a kill cut short is left out."""
+    try:
+        raw = path.read_bytes()
+    except OSError as error:
+        raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
+    lines, records = raw.decode(encoding_of(raw), errors="replace").split("\n"), []
+    for number, line in enumerate(lines, 1):
+        try:
+            record = json.loads(line) if line.strip() else None
+            if record is not None and type(record["step"]) is not int:
+                raise TypeError
+        except (ValueError, KeyError, TypeError, RecursionError):
+            if number == len(lines) and '{"step": '.startswith(line[:9]):
+                break
+            raise ConfigError(
+                f"{path}, line {number}: this is not a step's metrics. Name a file that --metrics wrote."
+            ) from None
+        if record is not None:
+            if record.get("format_version", 1) != METRICS_FORMAT_VERSION:
+                raise ConfigError(
+                    f"{path}, line {number}: written by a later release. Upgrade yunmo_megatron."
+                )
+            records.append(record)
+    return records
+
+
+class MetricsFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.open("a").close()
+        except OSError as error:
+            raise ConfigError(f"Cannot write --metrics {path}: {error.strerror}.") from None
+
+    def forget_after(self, step: int) -> None:
+        """A resumed run does those steps again."""
+        if self.path.is_file():
+            kept = [record for record in read_metrics(self.path) if record["step"] <= step]
+            replace_text(self.path, "".join(json.dumps(record) + "\n" for record in kept))
+
+    def append(self, record: dict[str, Any]) -> None:
+        with self.path.open("a") as file:
+            file.write(json.dumps(record | {"format_version": METRICS_FORMAT_VERSION}) + "\n")

@@ -1,0 +1,217 @@
+"""Megatron callbacks that guard each step, measure it, and report which patches fired."""
+
+import math
+import statistics
+import time
+from collections import deque
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.training import get_args, get_tensorboard_writer, get_wandb_writer
+from megatron.training.callbacks import Callback, CallbackContext
+
+from yunmo_megatron.errors import TrainingError
+from yunmo_megatron.registry import Handle
+from yunmo_megatron.registry.resolve import NAMED
+from yunmo_megatron.training.checkpoints import checksums, damage_error
+from yunmo_megatron.training.display import Display, patch_table
+from yunmo_megatron.training.geometry import Geometry
+from yunmo_megatron.training.metrics import MetricsFile
+from yunmo_megatron.training.resume import Start
+
+_PEAK_TFLOPS = {
+    "H100 PCIe": 756,
+    "H100 NVL": 835,
+    "H100": 989,
+    "H200": 989,
+    "H800": 989,
+    "A100": 312,
+    "A800": 312,
+}
+"""Dense 16-bit rates from the datasheets. The first name that matches counts."""
+
+
+def from_all_ranks(value: Any) -> list[Any]:
+    values = [value] * (dist.get_world_size() if dist.is_initialized() else 1)
+    if len(values) > 1:
+        dist.all_gather_object(values, value)
+    return values
+
+
+def show_fired(display: Display, handle: Handle, reports: list[dict[str, bool]]) -> None:
+    """A pipeline stage may hold no layer that a patch is for, so one rank is enough."""
+    idle = [name for name in handle.report() if not any(report[name] for report in reports)]
+    display.say(f"Fired: {', '.join(name for name in handle.report() if name not in idle) or 'none'}")
+    if idle:
+        display.say(f"Not fired: {', '.join(idle)}")
+    for name in idle:
+        if handle.selection.reasons[name] == NAMED:
+            display.say(
+                f"WARNING: patch '{name}' was asked for, but never fired on any rank, so it has no effect. This "
+                f"model or layout never runs what it changes: see `yunmo explain {name}`.",
+                style="bold red",
+            )
+
+
+class StepGuard(Callback):
+    def __init__(self, start: Start) -> None:
+        self.start = start
+
+    def on_setup_start(self, context: CallbackContext) -> None:
+        """The ranks share the reading of the checkpoint's files, to check them against its manifest."""
+        if self.start.checkpoint is None or self.start.manifest is None:
+            return
+        files = self.start.manifest["files"]
+        sums = checksums(self.start.checkpoint, sorted(files)[dist.get_rank() :: dist.get_world_size()])
+        changed = [
+            name for part in from_all_ranks(sums) for name in part if part[name] != files[name]["crc32"]
+        ]
+        if changed:
+            raise damage_error(self.start.checkpoint, f"{changed[0]} does not match its checksum")
+
+    def on_train_start(self, context: CallbackContext) -> None:
+        """The norm is of all ranks' gradients, and comes before the update; so all stop, with nothing changed."""
+        measure = context.optimizer.get_grad_norm
+
+        def finite_norm() -> Any:
+            norm = measure()
+            if norm is not None and not math.isfinite(norm):
+                raise TrainingError(
+                    f"The loss or the gradient is not finite at step {context.train_state.iteration + 1}. The "
+                    "weights, the optimizer and the checkpoints are untouched. Lower --lr, or resume with "
+                    f"--iterations-to-skip {context.train_state.iteration + 1} to pass over this batch."
+                )
+            return norm
+
+        context.optimizer.get_grad_norm = finite_norm
+
+
+class Monitor(Callback):
+    def __init__(
+        self, handle: Handle, display: Display, metrics: MetricsFile | None, counter: Any = None
+    ) -> None:
+        """`counter` is the `ForwardStep`, where it is ours; else every step is taken to be full."""
+        self.handle, self.display, self.metrics, self.counter = handle, display, metrics, counter
+        self.first: Mapping[str, Any] | None = None
+        self.latest: Mapping[str, Any] = {}
+        self.speeds: deque[float] = deque(maxlen=200)
+        self.on_gpu = handle.selection.device == "cuda"
+
+    def on_train_start(self, context: CallbackContext) -> None:
+        args, step = get_args(), context.train_state.iteration
+        self.geometry = Geometry.of(args, self.handle.selection.model)
+        card = torch.cuda.get_device_name() if self.on_gpu and args.params_dtype.itemsize == 2 else ""
+        self.peak_tflops = next((rate for name, rate in _PEAK_TFLOPS.items() if name in card), None)
+        self.shown = self._notes()
+        self.display.say(patch_table(self.handle.selection, self.shown))
+        if self.metrics and (args.save or args.load):
+            self.metrics.forget_after(step)
+        if step and (writer := get_tensorboard_writer()):
+            from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+
+            writer.file_writer.add_event(
+                Event(step=step + 1, session_log=SessionLog(status=SessionLog.START))
+            )
+        self.last_step = args.train_iters or args.train_samples // args.global_batch_size
+        self.display.start(step, self.last_step)
+
+    def on_train_step_start(self, context: CallbackContext) -> None:
+        self.began = time.perf_counter()
+        rates = [
+            float(group["lr"])
+            for group in context.optimizer.param_groups
+            if group.get("default_config", True)
+        ]
+        self.lr = max(rates, default=0.0)
+
+    def on_train_step_end(self, context: CallbackContext) -> None:
+        args, device = get_args(), "cuda" if self.on_gpu else "cpu"
+        loss = (context.loss_dict or {}).get("lm loss", torch.tensor(-math.inf))  # only the last stage has it
+        memory = torch.cuda.max_memory_allocated() / 2**30 if self.on_gpu else 0.0
+        shared = torch.tensor([float(loss), memory, self.lr], dtype=torch.float64, device=device)
+        dist.all_reduce(shared, dist.ReduceOp.MAX)
+        loss, memory, lr = shared.tolist()
+        seconds = time.perf_counter() - self.began
+
+        tokens, context_tokens = args.global_batch_size * args.seq_length, args.seq_length
+        if self.counter and self.counter.tokens:
+            tokens, context_tokens = (
+                self.counter.tokens * args.data_parallel_size,
+                self.counter.attended / self.counter.tokens,
+            )
+            self.counter.tokens = self.counter.attended = 0
+        record: dict[str, Any] = {
+            "step": context.train_state.iteration + 1,
+            "loss": loss,
+            "grad_norm": None if context.grad_norm is None else float(context.grad_norm),
+            "lr": lr,
+            "tokens_per_second": tokens / seconds,
+        }
+        if self.peak_tflops:
+            work = self.geometry.flops_per_token(context_tokens) * tokens
+            record["mfu"] = work / seconds / (self.peak_tflops * 1e12 * dist.get_world_size())
+        if self.on_gpu:
+            record["peak_memory_gib"] = memory
+        for settings in self.handle.settings.values():
+            record |= {
+                key: value.item() if torch.is_tensor(value) else value
+                for key, value in settings.metrics.items()
+            }
+        self._publish(record)
+
+    def on_train_end(self, context: CallbackContext) -> None:
+        self.display.stop()
+        if self.first is None:
+            self.display.say(
+                f"Nothing to train: the run is at step {context.train_state.iteration} of {self.last_step}."
+            )
+            return
+        first, last = self.first, self.latest
+        speed = statistics.median(self.speeds) if self.speeds else last["tokens_per_second"]
+        memory = f", peak {last['peak_memory_gib']:.1f} GiB" if self.on_gpu else ""
+        self.display.say(
+            f"Steps {first['step']} to {last['step']}: loss {first['loss']:.4f} -> {last['loss']:.4f}, "
+            f"median {speed:,.0f} tokens/s{memory}."
+        )
+
+    def on_eval_end(self, context: CallbackContext) -> None:
+        losses = [
+            float(found["lm loss"])
+            for found in from_all_ranks({k: float(v) for k, v in (context.total_loss_dict or {}).items()})
+            if "lm loss" in found
+        ]
+        if losses:
+            self.display.say(f"Validation loss at step {context.train_state.iteration}: {losses[-1]:.4f}")
+
+    def on_checkpoint_saved(self, context: CallbackContext) -> None:
+        self.display.say(f"Saved step {context.durable_iteration} to {get_args().save}")
+
+    def _publish(self, record: dict[str, Any]) -> None:
+        if self.first is None:
+            self.first = record
+            show_fired(self.display, self.handle, from_all_ranks(self.handle.report()))
+            for name, notes in self._notes().items():
+                if late := [note for note in notes if note not in self.shown[name]]:
+                    self.display.say(f"{name}: {'; '.join(late)}")
+        else:
+            self.speeds.append(record["tokens_per_second"])
+        self.latest = record
+        if self.metrics:
+            self.metrics.append(record)
+        self.display.step(record)
+        # Megatron writes the other four itself.
+        extras = {
+            f"yunmo/{k}": float(v) for k, v in record.items() if k not in ("step", "loss", "grad_norm", "lr")
+        }
+        if record["step"] % get_args().tensorboard_log_interval == 0:
+            if writer := get_tensorboard_writer():
+                for key, value in extras.items():
+                    writer.add_scalar(key, value, record["step"])
+            if wandb := get_wandb_writer():
+                wandb.log(extras, record["step"])
+
+    def _notes(self) -> dict[str, list[str]]:
+        ranks = from_all_ranks({name: settings.notes for name, settings in self.handle.settings.items()})
+        return {name: list(dict.fromkeys(note for own in ranks for note in own[name])) for name in ranks[0]}

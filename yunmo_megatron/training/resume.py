@@ -1,0 +1,153 @@
+"""Where a run starts, and whether it may go on from there with today's settings."""
+
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from yunmo_megatron.errors import ConfigError
+from yunmo_megatron.registry import Catalog
+from yunmo_megatron.registry.manifest import differences
+from yunmo_megatron.training.checkpoints import checkpoint_path, latest_checkpoint, read_manifest, step_of
+from yunmo_megatron.training.flags import default_of
+from yunmo_megatron.training.plan import Plan
+
+Kind = Literal["execution", "training", "model"]
+
+# A flag that matches neither is taken to be the model's, so that an unknown one is refused and not waved through.
+_EXECUTION = re.compile(
+    r"parallel|pipeline|virtual|overlap|distributed|ddp-|bucket|nccl|gloo|cp-|fusion|recompute|offload|cuda-graph|"
+    r"^micro-batch|(^|-)log(-|ging)|tensorboard|wandb|timing|profil|straggler|save|load|ckpt|checkpoint|finetune|"
+    r"eval|exit|workers|data-(cache-)?path|data-args|mock-data|^split$|mmap|tokenizer|rerun|nan|one-logger|"
+    r"^train-(iters|samples)$|scheduler$|transformer-impl|attention-backend|dispatcher|grouped-gemm|deterministic|"
+    r"initialization|init-method|manual-gc|empty-unused|persist|local-rank|divisible-by|max-position|param-layout"
+)
+_TRAINING = re.compile(
+    r"(^|-)lr($|-)|optimizer$|adam|sgd|muon|lion|weight-decay|clip|batch|^seq-length|seed|dropout|loss|bf16|fp16|"
+    r"fp32|fp8|inter-document|reset-|bias-update|load-balancing"
+)
+
+
+@dataclass(frozen=True)
+class Start:
+    checkpoint: Path | None = None
+    manifest: dict[str, Any] | None = None
+    weights_only: bool = False
+
+    @property
+    def step(self) -> int:
+        return 0 if self.checkpoint is None or self.weights_only else step_of(self.checkpoint)
+
+
+def choose_start(plan: Plan) -> Start:
+    """`--save`'s own latest checkpoint; else `--load`'s; else none. Sets Megatron's flags to match."""
+    flags = plan.flags
+    save, load, pretrained = (
+        Path(flags[f]) if f in flags else None for f in ("save", "load", "pretrained-checkpoint")
+    )
+    checkpoint = latest_checkpoint(save) if save else None
+    if checkpoint and checkpoint.name != "release":
+        # What applied to the first start, from other weights, must not apply to a restart.
+        if not (load and save and load.resolve() == save.resolve()) or "finetune" in flags:
+            plan.chosen |= dict.fromkeys(("finetune", "no-load-optim", "no-load-rng", "ckpt-step"))
+    elif checkpoint is None:
+        if load and not (save and load.resolve() == save.resolve()):
+            checkpoint = latest_checkpoint(load)
+            if checkpoint is None and pretrained is None:
+                raise ConfigError(
+                    f"--load {load} holds no checkpoint. Name the folder that has the iter_* folders."
+                )
+        if checkpoint is None and pretrained:
+            checkpoint, plan.chosen["finetune"] = latest_checkpoint(pretrained), True
+            if checkpoint is None:
+                raise ConfigError(f"--pretrained-checkpoint {pretrained} holds no checkpoint.")
+        if save:
+            plan.notes.append(
+                f"{save} has no complete checkpoint yet{'' if checkpoint else ': starting afresh'}."
+            )
+    plan.chosen |= {"load": None, "pretrained-checkpoint": None} if load or pretrained else {}
+    if checkpoint is None:
+        return Start()
+    if step := plan.final_flags.get("ckpt-step"):
+        checkpoint = checkpoint_path(checkpoint.parent, step)
+        if not checkpoint.is_dir():
+            raise ConfigError(f"--ckpt-step {step}: {checkpoint} does not exist.")
+    plan.chosen["load"] = str(checkpoint.parent)
+    start = Start(
+        checkpoint, read_manifest(checkpoint), checkpoint.name == "release" or "finetune" in plan.final_flags
+    )
+    plan.notes.append(
+        f"Starting from the weights in {checkpoint}."
+        if start.weights_only
+        else f"Resuming from step {start.step}, in {checkpoint}."
+    )
+    return start
+
+
+def check_resume(plan: Plan, start: Start, manifest: Mapping[str, Any], allowed: Collection[str]) -> None:
+    """Refuse what changes the maths, unless it is `allowed` by name or by "all". Note every other change."""
+    if start.manifest is None:
+        if start.checkpoint:
+            plan.notes.append("It has no manifest, so only Megatron's own checks apply.")
+        return
+    flags = plan.final_flags
+    keeps_optimizer = not start.weights_only and "no-load-optim" not in flags
+    refused, waved = {}, {name.lstrip("-").replace("_", "-") for name in allowed}
+    for key, (old, new) in _changes(start.manifest, manifest).items():
+        kind, name = _kind(key, flags), key.removeprefix("megatron.").removeprefix("patches.")
+        if key == "megatron.use-distributed-optimizer" and keeps_optimizer:
+            raise ConfigError(
+                "--use-distributed-optimizer changes how the optimizer's state is stored, and was "
+                f"{'not ' * (old == 'absent')}set for {start.checkpoint}. Set it as it was, or add --no-load-optim."
+            )
+        if (kind == "model" or (kind == "training" and keeps_optimizer)) and not waved & {
+            "all",
+            name.replace("_", "-"),
+        }:
+            refused[name] = f"  - {name}: was {old}, now {new}"
+        elif not start.weights_only or kind == "model":
+            plan.notes.append(f"Changed since the checkpoint: {name}, from {old} to {new}.")
+    if refused:
+        raise ConfigError(
+            "\n".join([f"{start.checkpoint} was trained with another model or optimizer:", *refused.values()])
+            + f"\nRestore these, or save to a new folder. To go on all the same, add --allow-change {','.join(refused)}."
+        )
+    if "use-checkpoint-opt-param-scheduler" not in flags:
+        plan.default("override-opt-param-scheduler")  # the schedule has been compared here
+
+
+def _changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, tuple[str, str]]:
+    flags = {*old["megatron"], *new["megatron"]}
+
+    def comparable(manifest: Mapping[str, Any]) -> dict[str, Any]:
+        own = {flag: manifest["megatron"].get(flag, default_of(flag)) for flag in flags}
+        sections = {key: manifest[key] for key in ("patches", "engine", "model", "packages")}
+        return sections | {"megatron": {flag: value for flag, value in own.items() if value is not None}}
+
+    changes = differences(comparable(old), comparable(new))
+    if (
+        old.get("tokenizer")
+        and new.get("tokenizer")
+        and old["tokenizer"]["fingerprint"] != new["tokenizer"]["fingerprint"]
+    ):
+        changes["tokenizer"] = old["tokenizer"]["name"], new["tokenizer"]["name"]
+    return changes
+
+
+def _kind(key: str, flags: Mapping[str, Any]) -> Kind:
+    section, _, name = key.partition(".")
+    if section == "megatron":
+        if name in ("train-iters", "train-samples"):  # the learning rate may be spread over them
+            fixed = "lr-decay-iters" in flags or "lr-decay-samples" in flags
+            constant = flags.get("lr-decay-style") == "constant" and "lr-warmup-fraction" not in flags
+            return "execution" if fixed or constant else "training"
+        if "inter-document" in name or "load-balancing" in name:
+            return "training"
+        return "execution" if _EXECUTION.search(name) else "training" if _TRAINING.search(name) else "model"
+    if section == "patches":
+        patch_name, _, option = name.partition(".")
+        patch = Catalog.installed().patches.get(patch_name)
+        subject = patch.options.get(option) if patch and option else patch
+        return "training" if subject is None or subject.changes_maths else "execution"
+    return "model" if section in ("model", "tokenizer") else "execution"
