@@ -1,5 +1,6 @@
 """`train`, `run` and `tune`."""
 
+import os
 from argparse import Namespace
 from collections.abc import Callable
 from dataclasses import replace
@@ -22,6 +23,10 @@ def recipe_layers(args: Namespace) -> list[Recipe]:
 
 
 def training_plan(layers: list[Recipe]) -> Plan:
+    # Long sequences fragment the default allocator. torch reads this as it is imported.
+    graphs = any("cuda-graph-impl" in layer.megatron for layer in layers)
+    if not graphs and "PYTORCH_ALLOC_CONF" not in os.environ:
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     return make_plan(layers, visible_device, lambda plan: check_plan(plan, world_size()))
 
 

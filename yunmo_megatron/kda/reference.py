@@ -172,9 +172,14 @@ def rms_norm_gated(
     weight: Tensor,
     bias: Tensor | None = None,
     activation: str = "swish",
+    residual: None = None,
+    prenorm: bool = False,
+    residual_in_fp32: bool = False,
     eps: float = 1e-6,
 ) -> Tensor:
     """RMSNorm over the last dimension, times the activation of the gate `g`."""
+    if residual is not None or prenorm:
+        raise ValueError("the reference norm has no residual")
     wide = _wide(x)
     out = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps) * weight
     out = out if bias is None else out + bias

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from yunmo_megatron.optim.coefficients import Quintic, schedule
 from yunmo_megatron.optim.operations import (
-    norm_dtype,
+    frobenius_norm,
     reciprocal,
     scale_and_add,
     symmetric_product,
@@ -45,7 +45,7 @@ def newton_schulz(matrix: Tensor, steps: int = 5, *, coefficients: str = "keller
     tall = batch.shape[1] > batch.shape[2]
     wide = batch.mT if tall else batch
     x = wide.new_empty(wide.shape, dtype=working_dtype(batch))
-    scale_and_add(x, wide, reciprocal(torch.linalg.vector_norm(batch, dim=(1, 2), dtype=norm_dtype(batch))))
+    scale_and_add(x, wide, reciprocal(frobenius_norm(batch, (1, 2))))
     x, out = iterate(x, quintics), batch.new_empty(batch.shape)
     scale_and_add(out, x.mT if tall else x, 1.0)
     return out.view(matrix.shape)
@@ -81,14 +81,12 @@ def _multiplier(gram: Tensor, quintics: Sequence[Quintic]) -> Tensor:
     if len(quintics) == 1:
         a, b, c = quintics[0]
         return symmetric_product(gram, gram, gram, alpha=c, beta=b, diagonal=a)
-    product, first_a = None, 0.0  # the first factor is held without its aI
+    product = None
     for index, (a, b, c) in enumerate(quintics):
         rest = symmetric_product(gram, gram, gram, alpha=c, beta=b)
         if product is None:
-            product, first_a = rest, a
-        elif index == 1:
-            addend = torch.lerp(product, rest, first_a / (first_a + a))
-            product = symmetric_product(product, rest, addend, beta=first_a + a, diagonal=first_a * a)
+            product = rest.clone()
+            product.diagonal(dim1=1, dim2=2).add_(a)
         else:
             product = symmetric_product(product, rest, product, beta=a)
         if index + 1 < len(quintics):

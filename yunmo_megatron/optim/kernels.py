@@ -65,10 +65,12 @@ def _symmetric_product(  # type: ignore[no-untyped-def]
     if addend is not None:
         total += beta * addend.load([matrix, row, column]).reshape(TILE, TILE).to(tl.float32)
     if row == column:
-        total += tl.where(tl.arange(0, TILE)[:, None] == tl.arange(0, TILE)[None, :], diagonal, 0.0)
-    result = total.to(out.dtype)
-    out.store([matrix, row, column], result.reshape(1, TILE, TILE))
-    if row != column:
+        below = tl.arange(0, TILE)[:, None] - tl.arange(0, TILE)[None, :]
+        corner = (total + tl.where(below == 0, diagonal, 0.0)).to(out.dtype)
+        out.store([matrix, row, column], tl.where(below >= 0, corner, corner.T).reshape(1, TILE, TILE))
+    else:
+        result = total.to(out.dtype)
+        out.store([matrix, row, column], result.reshape(1, TILE, TILE))
         out.store([matrix, column, row], result.T.reshape(1, TILE, TILE))
 
 

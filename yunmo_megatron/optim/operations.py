@@ -18,6 +18,12 @@ def norm_dtype(tensor: Tensor) -> torch.dtype:
     return torch.promote_types(tensor.dtype, torch.float32)
 
 
+def frobenius_norm(tensor: Tensor, dim: tuple[int, ...] | None = None) -> Tensor:
+    """PyTorch's CPU kernel keeps one running sum, which in fp32 is off by 1e-4 at a million entries."""
+    wide = norm_dtype(tensor)
+    return torch.linalg.vector_norm(tensor, dim=dim, dtype=wide if tensor.is_cuda else torch.float64).to(wide)
+
+
 def reciprocal(norm: Tensor) -> Tensor:
     """Finite for a zero matrix, which then stays zero."""
     return norm.clamp_min(1e-30).reciprocal()
@@ -32,7 +38,10 @@ def symmetric_product(
     beta: float = 0.0,
     diagonal: float = 0.0,
 ) -> Tensor:
-    """`alpha * left @ right.mT + beta * addend + diagonal * I`, for batches where that is symmetric."""
+    """`alpha * left @ right.mT + beta * addend + diagonal * I`, for batches where that is symmetric.
+
+    The result is symmetric to the bit. The Gram form amplifies any difference between the two triangles.
+    """
     size, depth = left.shape[1:]
     if left.is_cuda and left.element_size() == 2 and size >= _KERNEL_MIN_SIZE and size % 8 == depth % 8 == 0:
         from yunmo_megatron.optim import kernels
@@ -41,6 +50,7 @@ def symmetric_product(
     out = left @ right.mT if addend is None else torch.baddbmm(addend, left, right.mT, alpha=alpha, beta=beta)
     if addend is None and alpha != 1:
         out *= alpha
+    out = (out + out.mT).mul_(0.5)
     if diagonal:
         out.diagonal(dim1=1, dim2=2).add_(diagonal)
     return out

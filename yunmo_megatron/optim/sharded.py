@@ -14,7 +14,13 @@ from torch import Tensor
 
 from yunmo_megatron.optim.coefficients import Quintic
 from yunmo_megatron.optim.iteration import iterate
-from yunmo_megatron.optim.operations import norm_dtype, reciprocal, scale_and_add, working_dtype
+from yunmo_megatron.optim.operations import (
+    frobenius_norm,
+    norm_dtype,
+    reciprocal,
+    scale_and_add,
+    working_dtype,
+)
 from yunmo_megatron.optim.plan import BUCKET_ELEMENTS, Matrix, Plan, split_by_size
 
 _ALIGNMENT = 16
@@ -60,7 +66,7 @@ class ShardedNewtonSchulz:
         """Matrices that need no moving: whole here, or iterated on together with the rest of `group`."""
         for (short, long), batch in self._batches(indices):
             pieces = [self.read(index) for index in batch]
-            norms = torch.stack([_norm(piece) for piece in pieces])
+            norms = torch.stack([frobenius_norm(piece) for piece in pieces])
             if group is not None:
                 dist.all_reduce(norms.square_(), group=group)
                 norms.sqrt_()
@@ -86,7 +92,7 @@ class ShardedNewtonSchulz:
         for slots in sent.slots:
             for index, slot in slots.items():
                 piece = self.read(index)
-                norm = self._header(slot).copy_(_norm(piece))
+                norm = self._header(slot).copy_(frobenius_norm(piece))
                 scale_and_add(slot[_ALIGNMENT:].view(piece.shape), piece, reciprocal(norm))
         return sent.exchange(received, self.group)
 
@@ -158,10 +164,6 @@ class ShardedNewtonSchulz:
 
     def _header(self, slot: Tensor) -> Tensor:
         return slot[:_ALIGNMENT].view(norm_dtype(self.like))[:1]
-
-
-def _norm(piece: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(piece, dtype=norm_dtype(piece))
 
 
 class _Packet:

@@ -9,12 +9,10 @@ from __future__ import annotations
 
 import ast
 import builtins
-
 import difflib
 import functools
 import inspect
 import linecache
-
 import textwrap
 from collections.abc import Iterator
 from types import CodeType, FunctionType

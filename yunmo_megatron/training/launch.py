@@ -167,10 +167,3 @@ def _set_environment(plan: Plan) -> None:
         int(os.environ.get("WORLD_SIZE", 1)) > 1
     ):
         os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
-    if (
-        not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys()
-        and "cuda-graph-impl" not in plan.flags
-    ):
-        os.environ["PYTORCH_CUDA_ALLOC_CONF"] = (
-            "expandable_segments:True"  # long sequences fragment it otherwise
-        )

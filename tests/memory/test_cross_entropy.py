@@ -1,0 +1,35 @@
+import pytest
+import torch
+
+from tests.attention.test_fused import LargestTensor
+from tests.memory.cases import check_loss
+from tests.ranks import on_ranks
+from yunmo_megatron.memory import linear_cross_entropy
+
+
+def test_uneven_and_empty_masks_give_the_gradients_of_the_plain_loss():
+    check_loss()
+
+
+def test_vocabulary_parallel_with_a_rank_of_padding_only():
+    on_ranks(check_loss, 4)
+
+
+def inputs():
+    return (
+        torch.randn(512, 4, requires_grad=True),
+        torch.randn(1000, 4, requires_grad=True),
+        torch.randint(1000, (512,)),
+    )
+
+
+def test_the_full_logits_never_exist():
+    with LargestTensor() as largest:
+        linear_cross_entropy(*inputs(), chunk_tokens=32).sum().backward()
+    assert largest.elements == 32 * 1000
+
+
+def test_a_broken_promise_about_the_weights_is_an_error():
+    losses = linear_cross_entropy(*inputs(), token_weights=torch.ones(512))
+    with pytest.raises(RuntimeError, match="not a multiple"):
+        losses.square().sum().backward()
