@@ -6,6 +6,7 @@ needs when it runs. Code that builds on Megatron's classes lives in `support`.
 
 MEGATRON = {"megatron-core": "==0.21.*"}
 FLA = {"fla-core": "==0.6.*"}
+LIGER = {"liger-kernel": "==0.8.*"}
 MODEL = "megatron.core.transformer.module:MegatronModule"
 VALIDATE_ARGS = "megatron.training.arguments:validate_args"
 ATTENTION = "megatron.core.transformer.attention:Attention"

@@ -16,41 +16,26 @@ patch = Patch(
     precedes=MODEL,
     enabled_by=lambda engine: engine.activation_checkpointing,
     engine_off={"activation_checkpointing": False},
-    options={
-        "keep_layers": Option(0, "Layers at the end of each stage that keep their activations", minimum=0)
-    },
+    options={"keep_layers": Option(0, "Layers at the end of each stage that keep their activations", minimum=0)},
 )
 _RECOMPUTE = "megatron.core.activation_policy.recompute"
 
 
-@patch.before(
-    "megatron.core.transformer.transformer_config:TransformerConfig.__post_init__", "self", proof=False
-)
+@patch.before("megatron.core.transformer.transformer_config:TransformerConfig.__post_init__", "self", proof=False)
 def ask_for_full_recompute(arguments: dict[str, Any], settings: Settings) -> None:
     """Megatron's own loop over layers then does the work. Explicit `--recompute-*` flags for it stand."""
     config = arguments["self"]
-    if (
-        config.recompute_granularity == "selective"
-        or config.fp8
-        or config.fp4
-        or config.distribute_saved_activations
-    ):
+    if config.recompute_granularity == "selective" or config.fp8 or config.fp4 or config.distribute_saved_activations:
         raise ConfigError(
             "Selective recompute, FP8, FP4 and --distribute-saved-activations need Megatron's own checkpointing. "
             "Add --no-patch activation-checkpointing."
         )
     if config.recompute_granularity is None:
-        config.recompute_granularity, config.recompute_method, config.recompute_num_layers = (
-            "full",
-            "uniform",
-            1,
-        )
+        config.recompute_granularity, config.recompute_method, config.recompute_num_layers = ("full", "uniform", 1)
 
 
 @patch.wrap(f"{_RECOMPUTE}.recompute:checkpointed_forward", proof=False)
-def keep_the_last_layers(
-    original: Callable[..., Any], settings: Settings, self: Any, *args: Any, **kwargs: Any
-) -> Any:
+def keep_the_last_layers(original: Callable[..., Any], settings: Settings, self: Any, *args: Any, **kwargs: Any) -> Any:
     from yunmo_patches.support.recompute import running
 
     with running(self, settings.options["keep_layers"]):
@@ -76,9 +61,7 @@ def checkpoint_non_reentrantly(
 
 
 @patch.wrap("megatron.core.transformer.moe.moe_logging:MoEMetricsTracker.record", proof=False)
-def log_router_losses_once(
-    original: Callable[..., None], settings: Settings, *args: Any, **kwargs: Any
-) -> None:
+def log_router_losses_once(original: Callable[..., None], settings: Settings, *args: Any, **kwargs: Any) -> None:
     from yunmo_megatron.memory import is_recomputing
 
     if not is_recomputing():

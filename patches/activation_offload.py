@@ -8,23 +8,15 @@ from typing import Any
 from yunmo_megatron import Patch, Settings
 from yunmo_patches import MEGATRON, MODEL
 
-patch = Patch(
-    "activation-offload", order=61, requires=["activation-checkpointing"], supports=MEGATRON, precedes=MODEL
-)
+patch = Patch("activation-offload", order=61, requires=["activation-checkpointing"], supports=MEGATRON, precedes=MODEL)
 
 
-@patch.before(
-    "megatron.core.transformer.transformer_config:TransformerConfig.__post_init__", "self", proof=False
-)
+@patch.before("megatron.core.transformer.transformer_config:TransformerConfig.__post_init__", "self", proof=False)
 def checkpoint_pairs(arguments: dict[str, Any], settings: Settings) -> None:
     """In a hybrid stack a mixer and its MLP are two layers. One input for the pair halves the host memory."""
     config = arguments["self"]
     if config.recompute_granularity is None and config.is_hybrid_model and not config.mtp_num_layers:
-        config.recompute_granularity, config.recompute_method, config.recompute_num_layers = (
-            "full",
-            "uniform",
-            2,
-        )
+        config.recompute_granularity, config.recompute_method, config.recompute_num_layers = ("full", "uniform", 2)
         settings.note("one input for each mixer and MLP")
 
 

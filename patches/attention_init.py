@@ -95,12 +95,7 @@ def leave_packed_values_unpadded(
 @patch.wrap(f"{ATTENTION}.forward", proof=False)
 @patch.wrap(f"{MLA}.forward", proof=False)
 def take_documents_by_segments(
-    original: Callable[..., Any],
-    settings: Settings,
-    self: Any,
-    hidden_states: Tensor,
-    *args: Any,
-    **kwargs: Any,
+    original: Callable[..., Any], settings: Settings, self: Any, hidden_states: Tensor, *args: Any, **kwargs: Any
 ) -> Any:
     if not settings.options["segment_tokens"] or kwargs.get("packed_seq_params") is None:
         return original(self, hidden_states, *args, **kwargs)

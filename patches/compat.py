@@ -60,9 +60,7 @@ def complete_the_config(arguments: dict[str, Any], settings: Settings) -> None:
 
 
 @patch.wrap("megatron.training.models.hybrid:resolve_hybrid_stack_spec")
-def build_hybrids_from_local_layers(
-    original: Callable[..., Any], settings: Settings, model_config: Any
-) -> Any:
+def build_hybrids_from_local_layers(original: Callable[..., Any], settings: Settings, model_config: Any) -> Any:
     from yunmo_patches.support.hybrid_spec import local_hybrid_spec
 
     if model_config.hybrid_stack_spec is None and model_config.transformer.transformer_impl == "local":
@@ -122,9 +120,7 @@ def sum_the_shared_key_gradient(settings: Settings, mla: Any, shared_key: Tensor
 
     config = mla.config
     projection = getattr(mla, "linear_kv_down_proj", None)
-    replicated = (
-        projection is None or len(projection.weight) == config.kv_lora_rank + config.qk_pos_emb_head_dim
-    )
+    replicated = projection is None or len(projection.weight) == config.kv_lora_rank + config.qk_pos_emb_head_dim
     if replicated and config.sequence_parallel:  # it was gathered, and the gather's backward pass sums
         return shared_key
     return copy_to_tensor_model_parallel_region(shared_key, group=mla.tp_group)
@@ -138,9 +134,7 @@ def count_the_query_latent_norm_once(mla: Any, settings: Settings) -> None:
             weight.average_gradients_across_tp_domain = True
 
 
-@patch.wrap(
-    "megatron.core.models.common.language_module.language_module:LanguageModule.compute_language_model_loss"
-)
+@patch.wrap("megatron.core.models.common.language_module.language_module:LanguageModule.compute_language_model_loss")
 def keep_padding_out_of_the_softmax(
     original: Callable[..., Any],
     settings: Settings,
@@ -158,12 +152,8 @@ def keep_padding_out_of_the_softmax(
 
 # A non-reentrant checkpoint hands back a copy of the weight, without the attributes that the fused path sets.
 _LINEAR = "megatron.core.tensor_parallel.layers:LinearWithGradAccumulationAndAsyncCommunication"
-patch.rewrite(
-    f"{_LINEAR}.forward", "ctx.save_for_backward(input, weight)", after="ctx.parameter = weight", proof=False
-)
-patch.rewrite(
-    f"{_LINEAR}.backward", "input, weight = ctx.saved_tensors", after="weight = ctx.parameter", proof=False
-)
+patch.rewrite(f"{_LINEAR}.forward", "ctx.save_for_backward(input, weight)", after="ctx.parameter = weight", proof=False)
+patch.rewrite(f"{_LINEAR}.backward", "input, weight = ctx.saved_tensors", after="weight = ctx.parameter", proof=False)
 
 # Resuming the distributed optimizer on torch's Adam: it has no state before its first step, and it
 # increments each parameter's `step` in place, so parameters must not share one.
@@ -189,8 +179,6 @@ def wrap_fp32_optimizers(settings: Settings, optimizers: list[Any], config: Any,
         raise ConfigError("The layer-wise optimizer does not support --fp16. Use --bf16.")
     if not config.bf16:
         optimizers[:] = [
-            Float16OptimizerWithFloat16Params(
-                inner, config, None, init_state_fns[i] if init_state_fns else None
-            )
+            Float16OptimizerWithFloat16Params(inner, config, None, init_state_fns[i] if init_state_fns else None)
             for i, inner in enumerate(optimizers)
         ]

@@ -23,19 +23,7 @@ def _redirect(target: str, name: str) -> None:
 
 
 _DEVICE = "yunmo_patches.support.cpu_device"
-for _name in (
-    "empty",
-    "zeros",
-    "ones",
-    "full",
-    "tensor",
-    "as_tensor",
-    "arange",
-    "rand",
-    "randn",
-    "randint",
-    "eye",
-):
+for _name in ("empty", "zeros", "ones", "full", "tensor", "as_tensor", "arange", "rand", "randn", "randint", "eye"):
     _redirect(f"torch:{_name}", "on_cpu")
 for _name in ("empty_like", "zeros_like", "Tensor.new_empty", "Tensor.new_zeros"):
     _redirect(f"torch:{_name}", "on_cpu")
@@ -70,12 +58,7 @@ def allow_no_cuda(arguments: dict[str, Any], settings: Settings) -> None:
 
 @patch.wrap("megatron.core.transformer.moe.moe_utils:maybe_move_tensor_to_cpu")
 def convert_host_tensors_too(
-    original: Callable[..., Any],
-    settings: Settings,
-    tensor: Any,
-    as_numpy: bool = False,
-    *args: Any,
-    **kwargs: Any,
+    original: Callable[..., Any], settings: Settings, tensor: Any, as_numpy: bool = False, *args: Any, **kwargs: Any
 ) -> Any:
     return tensor.numpy() if as_numpy and hasattr(tensor, "numpy") else tensor
 

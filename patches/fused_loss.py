@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from yunmo_megatron import Option, Patch, Settings
-from yunmo_patches import MEGATRON, MODEL, VALIDATE_ARGS
+from yunmo_patches import LIGER, MEGATRON, MODEL, VALIDATE_ARGS
 from yunmo_patches.support.arguments import refuse, refuse_sharded_weights
 
 patch = Patch(
@@ -14,7 +14,7 @@ patch = Patch(
     default=True,
     order=50,
     requires=["compat"],
-    supports=MEGATRON | {"liger-kernel": "==0.8.*"},
+    supports=MEGATRON | LIGER,
     precedes=MODEL,
     engine_defaults={"cross_entropy_backend": "liger"},
     options={"chunk_tokens": Option(4096, "Tokens whose logits exist at one time", minimum=1)},
@@ -28,13 +28,9 @@ patch.uses("liger_kernel.ops.vocab_parallel_cross_entropy:LigerVocabParallelCEFu
 def check_flags(arguments: dict[str, Any], settings: Settings) -> None:
     args = arguments["args"]
     refuse_sharded_weights(args, settings)
-    refuse(
-        args, settings, "defer-embedding-wgrad-compute", "fp16-lm-cross-entropy", "cross-entropy-loss-fusion"
-    )
+    refuse(args, settings, "defer-embedding-wgrad-compute", "fp16-lm-cross-entropy", "cross-entropy-loss-fusion")
     backend = settings.engine.cross_entropy_backend
-    settings.note(
-        backend if settings.device == "cuda" or backend == "pytorch" else "pytorch stands in for liger"
-    )
+    settings.note(backend if settings.device == "cuda" or backend == "pytorch" else "pytorch stands in for liger")
 
 
 @patch.before("megatron.core.models.gpt.gpt_model:GPTModel.forward", *_PARAMETERS, proof=False)

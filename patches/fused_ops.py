@@ -1,19 +1,29 @@
-"""Fuse weight-gradient accumulation, rotary, the KDA layer and the optimizer's passes, without apex."""
+"""Fuse norms, rotary, experts, the KDA layer, weight gradients and the optimizer's passes, without apex."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from yunmo_megatron import Patch, Settings
-from yunmo_patches import KDA, MEGATRON, MODEL, VALIDATE_ARGS
+from yunmo_megatron import Option, Patch, Settings
+from yunmo_patches import FLA, KDA, LIGER, MEGATRON, MODEL, VALIDATE_ARGS
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 patch = Patch(
-    "fused-ops", default=True, device="cuda", order=30, requires=["compat"], supports=MEGATRON, precedes=MODEL
+    "fused-ops",
+    default=True,
+    device="cuda",
+    order=30,
+    requires=["compat"],
+    supports=MEGATRON | FLA | LIGER,
+    precedes=MODEL,
+    options={"grouped_experts": Option(True, "A rank's experts run as one grouped matrix product")},
 )
+patch.uses("liger_kernel.ops.rms_norm:rms_norm_forward", "casting_mode", "row_mode")
+patch.uses("liger_kernel.ops.fused_add_rms_norm:_fused_add_rms_norm_backward_kernel")
+_MOE = "megatron.core.transformer.moe"
 
 # With this in the place of apex's extension, Megatron's linear layers and embedding add to the fp32 buffer.
 patch.alias(
@@ -40,7 +50,7 @@ def skip_the_warm_up(original: Callable[..., None], settings: Settings, *args: A
 def rotate_in_one_kernel(
     original: Callable[..., Tensor], settings: Settings, t: Tensor, freqs: Tensor, *args: Any, **kwargs: Any
 ) -> Tensor:
-    from yunmo_megatron.attention.rotary import rotate
+    from yunmo_megatron.fused.rotary import rotate
 
     others = [value for name, value in kwargs.items() if name != "mscale"]
     if args or any(others) or not t.is_cuda or t.dim() != 4 or freqs.shape[:3] != (len(t), 1, 1):
@@ -48,14 +58,63 @@ def rotate_in_one_kernel(
     return rotate(t, freqs.flatten(1), kwargs.get("mscale", 1.0))
 
 
-@patch.wrap(f"{KDA}.forward")
-def run_kda_without_copies(
+@patch.after("megatron.core.transformer.transformer_layer:_TransformerLayer.__init__", proof=False)
+def add_the_residual_gradient_in_the_norm(layer: Any, settings: Settings) -> None:
+    """Through the seam that Megatron has for Transformer Engine's norms. Subclasses may route residuals otherwise."""
+    from torch import nn
+
+    from yunmo_megatron.fused.norm import BranchRMSNorm
+
+    plain = type(layer).__name__ in ("TransformerLayer", "MoETransformerLayer", "MLPLayer")
+    if plain and layer.config.recompute_granularity != "selective" and not layer.config.fp32_residual_connection:
+        for name in ("input_layernorm", "pre_mlp_layernorm"):
+            if type(getattr(layer, name)) is nn.RMSNorm and not getattr(layer, f"_{name}_returns_residual"):
+                setattr(layer, name, BranchRMSNorm.sharing(getattr(layer, name)))
+                setattr(layer, f"_{name}_returns_residual", True)
+
+
+@patch.wrap(f"{_MOE}.experts:SequentialMLP.forward")
+def run_experts_together(
     original: Callable[..., Any],
     settings: Settings,
     self: Any,
-    hidden_states: Tensor,
-    *args: Any,
-    **kwargs: Any,
+    permuted_local_hidden_states: Tensor,
+    tokens_per_expert: Tensor,
+    permuted_probs: Tensor,
+) -> Any:
+    from yunmo_patches.support.experts import obstacle, run_grouped
+
+    reason = obstacle(self, settings)
+    settings.note(f"experts one by one ({reason})" if reason else "grouped experts")
+    if reason or len(permuted_probs) == 0:
+        return original(self, permuted_local_hidden_states, tokens_per_expert, permuted_probs)
+    return run_grouped(self, permuted_local_hidden_states, tokens_per_expert, permuted_probs), None
+
+
+# Stock sums each token's experts with 16-bit atomics, in whatever order they come.
+@patch.rewrite(
+    f"{_MOE}.moe_utils:permute", "tokens.index_select(0, sorted_indices)", becomes="take(tokens, sorted_indices)"
+)
+def take(settings: Settings, tokens: Tensor, index: Tensor) -> Tensor:
+    from yunmo_megatron.fused.experts import take_rows
+
+    return take_rows(tokens, index)
+
+
+@patch.rewrite(
+    f"{_MOE}.moe_utils:unpermute",
+    "output_tokens.scatter_add_(0, sorted_indices.unsqueeze(1).expand(-1, hidden), permuted_tokens)",
+    becomes="output_tokens = combine(permuted_tokens, sorted_indices, len(output_tokens))",
+)
+def combine(settings: Settings, outputs: Tensor, index: Tensor, tokens: int) -> Tensor:
+    from yunmo_megatron.fused.experts import sum_rows
+
+    return sum_rows(outputs, index, tokens)
+
+
+@patch.wrap(f"{KDA}.forward")
+def run_kda_without_copies(
+    original: Callable[..., Any], settings: Settings, self: Any, hidden_states: Tensor, *args: Any, **kwargs: Any
 ) -> Any:
     from yunmo_patches.support.kda_mixer import obstacle, run_mixer
 
@@ -83,9 +142,7 @@ def norm_without_waiting(
     """Stock brings each tensor's norm to the host by itself."""
     import torch
 
-    norms = torch._foreach_norm(
-        [tensor for tensors in tensor_lists for tensor in tensors], dtype=torch.float32
-    )
+    norms = torch._foreach_norm([tensor for tensors in tensor_lists for tensor in tensors], dtype=torch.float32)
     return torch.stack(norms).norm().view(1), None
 
 

@@ -28,8 +28,7 @@ patch = Patch(
     },
     options={
         "whole_layer": Option(
-            True,
-            "Projections, convolution, norm and output go by segments too; false is the delta rule alone",
+            True, "Projections, convolution, norm and output go by segments too; false is the delta rule alone"
         )
     },
 )
@@ -46,20 +45,13 @@ def attach_serial_engine(mixer: nn.Module, settings: Settings) -> None:
     from yunmo_megatron.kda import configure_kda_mixer_runtime
 
     configure_kda_mixer_runtime(mixer, settings.engine)
-    scope = (
-        "whole layer" if _limit(mixer, settings) is None else f"delta rule only ({_limit(mixer, settings)})"
-    )
+    scope = "whole layer" if _limit(mixer, settings) is None else f"delta rule only ({_limit(mixer, settings)})"
     settings.note(f"{scope}, on {'FLA kernels' if settings.device == 'cuda' else 'the PyTorch reference'}")
 
 
 @patch.wrap(f"{KDA}.forward")
 def run_the_whole_layer_by_segments(
-    original: Callable[..., Any],
-    settings: Settings,
-    self: Any,
-    hidden_states: Tensor,
-    *args: Any,
-    **kwargs: Any,
+    original: Callable[..., Any], settings: Settings, self: Any, hidden_states: Tensor, *args: Any, **kwargs: Any
 ) -> Any:
     from yunmo_patches.support.kda_mixer import run_mixer
 

@@ -15,9 +15,7 @@ patch = Patch(
     order=5,
     supports=FLA | {"triton": ">=3.6"},
     options={
-        "file": Option(
-            "", "Presets to lay over those shipped and those that `yunmo tune` keeps for this card"
-        ),
+        "file": Option("", "Presets to lay over those shipped and those that `yunmo tune` keeps for this card"),
         "retune": Option(False, "Ignore all presets and autotune, as `yunmo tune` does"),
     },
 )
@@ -29,28 +27,24 @@ _AUTOTUNER = "triton.runtime.autotuner:Autotuner"
 def load_presets(settings: Settings) -> Iterator[None]:
     from yunmo_patches.support.presets import find_presets
 
-    source, kernels = (
-        ("retuning", {}) if settings.options["retune"] else find_presets(settings.options["file"])
-    )
+    source, kernels = ("retuning", {}) if settings.options["retune"] else find_presets(settings.options["file"])
     settings.state.update(kernels=kernels, autotuned={})
     settings.note(source)
     yield
 
 
 @patch.wrap(f"{_AUTOTUNER}.prune_configs", proof=False)
-def offer_only_the_preset(
-    original: Callable[..., Any], settings: Settings, self: Any, kwargs: dict[str, Any]
-) -> Any:
-    from yunmo_patches.support.presets import usable_preset
+def offer_only_the_preset(original: Callable[..., Any], settings: Settings, self: Any, kwargs: dict[str, Any]) -> Any:
+    from yunmo_patches.support.presets import nearest_config
 
-    name = self.base_fn.__name__
+    name, offered = self.base_fn.__name__, original(self, kwargs)
     if not self.base_fn.__module__.startswith("fla."):
-        return original(self, kwargs)
-    self.yunmo_preset = usable_preset(self, settings.state["kernels"].get(name), kwargs)
+        return offered
+    self.yunmo_preset = nearest_config(settings.state["kernels"].get(name), offered)
     if self.yunmo_preset is None:
         settings.state["autotuned"][name] = self
         settings.note(f"autotuned {name}")
-        return original(self, kwargs)
+        return offered
     settings.mark_fired()
     return [self.yunmo_preset]
 

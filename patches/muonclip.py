@@ -31,19 +31,13 @@ patch = Patch(
         ),
         "qk_clip_tau": _maths(100.0, "The largest attention logit left alone", "qk-clip-threshold", above=0),
         "qk_clip_enabled": _maths(True, "False only reports the logits", "qk-clip"),
-        "rms_scale_factor": _maths(
-            0.2, "The size of an update's entries", "muon-extra-scale-factor", above=0
-        ),
+        "rms_scale_factor": _maths(0.2, "The size of an update's entries", "muon-extra-scale-factor", above=0),
         "adamw_betas": _maths((0.9, 0.95), "AdamW's betas", "adam-beta1", "adam-beta2", minimum=0, below=1),
         "adamw_eps": _maths(1e-8, "AdamW's epsilon", "adam-eps", minimum=0),
-        "bucket_elements": Option(
-            1 << 27, "Matrix entries that a rank orthogonalizes at one time", minimum=1
-        ),
+        "bucket_elements": Option(1 << 27, "Matrix entries that a rank orthogonalizes at one time", minimum=1),
     },
 )
-patch.uses(
-    "megatron.core.optimizer.emerging_optimizers:EmergingOptimizerEntry", "config_to_kwargs", "init_state_fn"
-)
+patch.uses("megatron.core.optimizer.emerging_optimizers:EmergingOptimizerEntry", "config_to_kwargs", "init_state_fn")
 patch.uses("megatron.core.optimizer.distrib_optimizer:DistributedOptimizer._get_model_param_range_map")
 
 
@@ -68,9 +62,7 @@ def take_over_the_optimizer_flags(arguments: dict[str, Any], settings: Settings)
     fit_arguments(arguments["args"], settings, patch.options)
 
 
-@patch.before(
-    "megatron.core.optimizer.layer_wise_optimizer:tag_params_for_buffer_routing", "model_chunks", proof=False
-)
+@patch.before("megatron.core.optimizer.layer_wise_optimizer:tag_params_for_buffer_routing", "model_chunks", proof=False)
 def mark_weights_before_they_get_buffers(arguments: dict[str, Any], settings: Settings) -> None:
     from yunmo_patches.support.muon import mark_adamw_weights
 
@@ -79,12 +71,7 @@ def mark_weights_before_they_get_buffers(arguments: dict[str, Any], settings: Se
 
 @patch.wrap("megatron.core.optimizer:get_megatron_optimizer", proof=False)
 def build_muonclip(
-    original: Callable[..., Any],
-    settings: Settings,
-    config: Any,
-    model_chunks: list[Any],
-    *args: Any,
-    **kwargs: Any,
+    original: Callable[..., Any], settings: Settings, config: Any, model_chunks: list[Any], *args: Any, **kwargs: Any
 ) -> Any:
     from yunmo_patches.support.head_clip import HeadClip
     from yunmo_patches.support.muon import mark_adamw_weights

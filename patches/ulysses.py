@@ -30,9 +30,7 @@ patch = Patch(
             minimum=0,
             flags=("ulysses-degree-in-cp",),
         ),
-        "head_groups": Option(
-            1, "Rounds in which a rank takes its heads, each overlapping the next", minimum=1
-        ),
+        "head_groups": Option(1, "Rounds in which a rank takes its heads, each overlapping the next", minimum=1),
         "kda_mode": Option(
             "headwise",
             "KDA trades tokens for heads, or keeps its tokens and passes the state on",
@@ -92,12 +90,7 @@ def let_kda_have_fewer_heads_than_ranks(
 
 @patch.wrap(f"{KDA}.forward", proof=False)
 def spread_kda(
-    original: Callable[..., Any],
-    settings: Settings,
-    self: Any,
-    hidden_states: Tensor,
-    *args: Any,
-    **kwargs: Any,
+    original: Callable[..., Any], settings: Settings, self: Any, hidden_states: Tensor, *args: Any, **kwargs: Any
 ) -> Any:
     from yunmo_megatron.kda import context_parallel
     from yunmo_patches.support.kda_mixer import run_mixer
@@ -107,6 +100,4 @@ def spread_kda(
         return original(self, hidden_states, *args, **kwargs)
     settings.mark_fired()
     spread = getattr(context_parallel, settings.options["kda_mode"])
-    return run_mixer(
-        self, hidden_states, args, kwargs, lambda layer, x, documents: spread(layer, x, group, documents)
-    )
+    return run_mixer(self, hidden_states, args, kwargs, lambda layer, x, documents: spread(layer, x, group, documents))

@@ -17,9 +17,7 @@ def assert_close(actual, expected, tolerance):
         actual, expected = dict(enumerate(actual)), dict(enumerate(expected))
     assert actual.keys() == expected.keys()
     errors = {key: relative_error(actual[key], expected[key]) for key in expected}
-    assert all(error <= tolerance for error in errors.values()), {
-        k: e for k, e in errors.items() if not e <= tolerance
-    }
+    assert all(error <= tolerance for error in errors.values()), {k: e for k, e in errors.items() if not e <= tolerance}
 
 
 def with_gradients(function, *inputs, seed=0):
@@ -37,7 +35,5 @@ def random_lengths(rng, total):
     """Documents that fill `total` tokens: a mix of tiny, middling and long ones."""
     lengths = []
     while left := total - sum(lengths):
-        lengths.append(
-            min(left, rng.choice([1, 2, 3, rng.randint(1, max(1, total // 6)), rng.randint(1, total)]))
-        )
+        lengths.append(min(left, rng.choice([1, 2, 3, rng.randint(1, max(1, total // 6)), rng.randint(1, total)])))
     return lengths

@@ -46,9 +46,7 @@ def decay(g, A_log, dt_bias):
 
 def kda_layer(x, weights, lengths=None):
     """Each document by itself. `weights` are in the order of `KdaWeights`, with two-stage gates."""
-    in_proj, beta_proj, conv, A_log, dt_bias, norm, out_proj, f_a, f_b, g_a, g_b = (
-        w.double() for w in weights
-    )
+    in_proj, beta_proj, conv, A_log, dt_bias, norm, out_proj, f_a, f_b, g_a, g_b = (w.double() for w in weights)
     outs = []
     for part in x.double().split(lengths or x.shape[1], dim=1):
         mixed = F.conv1d(F.pad((part @ in_proj.T).mT, (conv.shape[-1] - 1, 0)), conv, groups=len(conv))

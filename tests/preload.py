@@ -1,12 +1,14 @@
 """Imported once by the process from which test ranks are forked: importing Megatron takes many seconds."""
 
 import gc
+import os
 import importlib
 import pkgutil
 import warnings
 
 import torch
 
+os.environ["CUDA_VISIBLE_DEVICES"] = ""  # a fork cannot use CUDA; ranks on the GPU are spawned instead
 torch.set_num_threads(1)
 with warnings.catch_warnings(record=True):
     import megatron.training.training  # noqa: F401

@@ -39,12 +39,7 @@ def rank_environment(rank, world, port):
 
 def sharing_one_gpu(rank):
     """NCCL refuses two ranks on one card, unless they seem to be on different hosts."""
-    return {
-        "LOCAL_RANK": "0",
-        "NCCL_HOSTID": f"rank{rank}",
-        "NCCL_SOCKET_IFNAME": "lo",
-        "NCCL_IB_DISABLE": "1",
-    }
+    return {"LOCAL_RANK": "0", "NCCL_HOSTID": f"rank{rank}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
 
 
 def _run_rank(function, args, environment, backend, folder):
@@ -74,11 +69,7 @@ def launch(function, world=1, *args, backend=None, gpu=False, timeout=300, envir
         folder, processes = Path(name), []
         for rank in range(world):
             own = {key: value for key, value in os.environ.items() if key.startswith(("YUNMO_", "HF_"))}
-            own |= (
-                rank_environment(rank, world, port)
-                | (sharing_one_gpu(rank) if gpu else {})
-                | (environment or {})
-            )
+            own |= rank_environment(rank, world, port) | (sharing_one_gpu(rank) if gpu else {}) | (environment or {})
             processes.append(context.Process(target=_run_rank, args=(function, args, own, backend, folder)))
             processes[-1].start()
         deadline = time.monotonic() + timeout
@@ -94,9 +85,7 @@ def launch(function, world=1, *args, backend=None, gpu=False, timeout=300, envir
         results = [pickle.loads(path.read_bytes()) if path.exists() else (True, None) for path in paths]
     if errors := [f"rank {rank}:\n{value}" for rank, (ok, value) in enumerate(results) if not ok]:
         raise AssertionError("\n".join([output[-3000:], *errors]))
-    assert not running or any(p.exitcode for p in processes if p not in running), (
-        f"ranks hung:\n{output[-3000:]}"
-    )
+    assert not running or any(p.exitcode for p in processes if p not in running), f"ranks hung:\n{output[-3000:]}"
     return [value for _, value in results], output
 
 
@@ -124,6 +113,4 @@ def collectives():
     names = []
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         yield names
-    names += [
-        event.name.removeprefix("c10d::") for event in profile.events() if event.name.startswith("c10d::")
-    ]
+    names += [event.name.removeprefix("c10d::") for event in profile.events() if event.name.startswith("c10d::")]

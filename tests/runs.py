@@ -15,9 +15,7 @@ from yunmo_megatron.training.checkpoints import latest_checkpoint
 from yunmo_megatron.training.metrics import read_metrics
 
 SMALL = "--seq-length 96 --micro-batch-size 2 --global-batch-size 4"
-TP, PP, CP, EP = (
-    f"--{kind}-parallel-size" for kind in ("tensor-model", "pipeline-model", "context", "expert-model")
-)
+TP, PP, CP, EP = (f"--{kind}-parallel-size" for kind in ("tensor-model", "pipeline-model", "context", "expert-model"))
 
 
 @dataclass
@@ -53,9 +51,7 @@ def yunmo(command, world=1, *, prepare=None, gpu=False, environment=None):
 def train(arguments, world=1, *, succeeds=True, metrics=None, **options):
     with tempfile.TemporaryDirectory() as folder:
         metrics = metrics or Path(folder) / "metrics.jsonl"
-        statuses, output = yunmo(
-            f"train --metrics {metrics} --log-dir {folder} {arguments}", world, **options
-        )
+        statuses, output = yunmo(f"train --metrics {metrics} --log-dir {folder} {arguments}", world, **options)
         log = "".join(path.read_text() for path in sorted(Path(folder).glob("*.log")))
         run = Run(statuses, output, read_metrics(metrics) if metrics.exists() else [], log)
     assert (statuses == [0] * world) == succeeds, f"{statuses}\n{output[-6000:]}"
@@ -78,8 +74,6 @@ def gradients(arguments, start, world=1, **options):
     """The first step's run and every gradient: with no momentum yet, Adam's first moment is a multiple of it."""
     with tempfile.TemporaryDirectory() as folder:
         run = train(
-            f"{arguments} --load {start} --finetune --train-iters 1 --clip-grad 1e9 --save {folder}",
-            world,
-            **options,
+            f"{arguments} --load {start} --finetune --train-iters 1 --clip-grad 1e9 --save {folder}", world, **options
         )
         return run, tensors(folder, "optimizer.state.exp_avg.")

@@ -12,12 +12,7 @@ from yunmo_patches.support.packing import documents_of
 
 
 def attend_by_segments(
-    forward: Callable[..., Any],
-    layer: Any,
-    hidden: Tensor,
-    segment_tokens: int,
-    args: Any,
-    kwargs: dict[str, Any],
+    forward: Callable[..., Any], layer: Any, hidden: Tensor, segment_tokens: int, args: Any, kwargs: dict[str, Any]
 ) -> tuple[Tensor, Tensor | None]:
     packed = kwargs["packed_seq_params"]
     documents = documents_of(packed)

@@ -24,9 +24,7 @@ def fit_arguments(args: Namespace, settings: Settings) -> None:
     refuse(args, settings, "dynamic-context-parallel")
     refuse_sharded_weights(args, settings)
     if {args.linear_cp_layout, args.attention_cp_layout} != {"zigzag"}:
-        raise ConfigError(
-            "Patch 'ulysses' works on zigzag shards. Drop --linear-cp-layout and --attention-cp-layout."
-        )
+        raise ConfigError("Patch 'ulysses' works on zigzag shards. Drop --linear-cp-layout and --attention-cp-layout.")
     sizes = [degree, ranks // degree] if 1 < degree < ranks else None
     kind = "a2a+p2p" if sizes else "a2a" if degree == ranks else "p2p"
     for flag, wanted in (("cp-comm-type", [kind]), ("hierarchical-context-parallel-sizes", sizes)):
@@ -53,9 +51,7 @@ def spread_core_attention(attention: Any, settings: Settings) -> None:
         return
     if not isinstance(core, CoreAttention):
         if not type(core).__module__.startswith("megatron.core.extensions.transformer_engine"):
-            raise ConfigError(
-                f"Patch 'ulysses' cannot spread a {type(core).__name__}. Use Megatron's core attention."
-            )
+            raise ConfigError(f"Patch 'ulysses' cannot spread a {type(core).__name__}. Use Megatron's core attention.")
         settings.mark_fired()  # it does the exchange itself, as cp_comm_type tells it
         return
     degree, group = _degree(config, settings), attention.pg_collection.cp

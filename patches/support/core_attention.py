@@ -71,9 +71,7 @@ class CoreAttention(nn.Module):
             raise ConfigError("Context parallelism without Transformer Engine needs --patch ulysses.")
         causal = (attn_mask_type or self.attn_mask_type) in (AttnMaskType.causal, AttnMaskType.padding_causal)
         if attention_bias is not None or (attention_mask is not None and _hides_more(attention_mask, causal)):
-            raise ConfigError(
-                f"The fused core attention takes no bias, and no mask but causal. {_STOCK_INSTEAD}"
-            )
+            raise ConfigError(f"The fused core attention takes no bias, and no mask but causal. {_STOCK_INSTEAD}")
         options: dict[str, Any] = {} if causal else {"causal": False}
         if self.max_logits is not None and self.training and not is_recomputing():
             options["max_logits"] = self.max_logits

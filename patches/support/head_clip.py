@@ -31,16 +31,14 @@ class HeadClip:
         self.settings, self.tau = settings, options["qk_clip_tau"]
         layers: list[Any] = [m for chunk in model_chunks for m in chunk.modules() if isinstance(m, Attention)]
         keys = [
-            (layer.is_mtp_layer, layer.layer_number, index * layer.is_mtp_layer)
-            for index, layer in enumerate(layers)
+            (layer.is_mtp_layer, layer.layer_number, index * layer.is_mtp_layer) for index, layer in enumerate(layers)
         ]
         clips = [options["qk_clip_enabled"] and not _normalizes_heads(layer) for layer in layers]
         if any(map(_normalizes_heads, layers)):
             settings.note("QK-norm undoes any scaling of Q and K: logits are reported, not clipped")
         everywhere: list[Any] = [None] * dist.get_world_size()
         own = [
-            (key, layer.config.num_attention_heads, clip)
-            for key, layer, clip in zip(keys, layers, clips, strict=True)
+            (key, layer.config.num_attention_heads, clip) for key, layer, clip in zip(keys, layers, clips, strict=True)
         ]
         dist.all_gather_object(everywhere, own)
         known = sorted({entry for entries in everywhere for entry in entries})
@@ -70,9 +68,7 @@ class HeadClip:
 
         optimizer.step = clipped_step
         for owner in _leaves(optimizer):
-            pieces = [
-                (*piece, rows, row) for weight, rows, row in self.targets if (piece := _master(owner, weight))
-            ]
+            pieces = [(*piece, rows, row) for weight, rows, row in self.targets if (piece := _master(owner, weight))]
             if pieces:
                 owner.optimizer.register_step_post_hook(functools.partial(self._scale, pieces))
 
@@ -102,9 +98,7 @@ def _track(core: Any, max_logits: MaxLogits) -> None:
         core.max_logits = max_logits
         return
     if not hasattr(core, "current_max_attn_logits"):
-        raise ConfigError(
-            f"QK-Clip cannot read logits from a {type(core).__name__}. Use Megatron's core attention."
-        )
+        raise ConfigError(f"QK-Clip cannot read logits from a {type(core).__name__}. Use Megatron's core attention.")
 
     def collect(*_: Any) -> None:  # Transformer Engine's core keeps a running maximum, in evaluation too
         seen, core.current_max_attn_logits = core.current_max_attn_logits, None
@@ -121,25 +115,16 @@ def _clip_rows(layer: Any) -> Iterator[tuple[Tensor, ClipRows]]:
         query = layer.linear_q_proj if config.q_lora_rank is None else layer.linear_q_up_proj
         linears = [
             (query, qk_clip.mla_query_rows(heads, config.qk_head_dim, config.qk_pos_emb_head_dim)),
-            (
-                layer.linear_kv_up_proj,
-                qk_clip.mla_key_value_rows(heads, config.qk_head_dim, config.v_head_dim),
-            ),
+            (layer.linear_kv_up_proj, qk_clip.mla_key_value_rows(heads, config.qk_head_dim, config.v_head_dim)),
         ]
     elif isinstance(layer, SelfAttention):
-        rows = qk_clip.fused_qkv_rows(
-            heads, config.num_query_groups, config.kv_channels, config.attention_output_gate
-        )
+        rows = qk_clip.fused_qkv_rows(heads, config.num_query_groups, config.kv_channels, config.attention_output_gate)
         linears = [(layer.linear_qkv, rows)]
     else:
-        raise ConfigError(
-            f"QK-Clip does not know {type(layer).__name__}. Set muonclip.qk_clip_enabled=false."
-        )
+        raise ConfigError(f"QK-Clip does not know {type(layer).__name__}. Set muonclip.qk_clip_enabled=false.")
     for linear, rows in linears:
         yield from (
-            (own, rows)
-            for own in (linear.weight, linear.bias)
-            if isinstance(own, nn.Parameter) and own.requires_grad
+            (own, rows) for own in (linear.weight, linear.bias) if isinstance(own, nn.Parameter) and own.requires_grad
         )
 
 

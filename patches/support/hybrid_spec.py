@@ -42,12 +42,10 @@ class ReplicatedLinear(MegatronModule):
         if bias:
             raise ConfigError("KDA's two-stage gates take no bias without Transformer Engine.")
         device = "cpu" if config.use_cpu_initialization else torch.cuda.current_device()
-        self.weight: Any = nn.Parameter(
-            torch.empty(output_size, input_size, dtype=config.params_dtype, device=device)
-        )
+        self.weight = nn.Parameter(torch.empty(output_size, input_size, dtype=config.params_dtype, device=device))
         if config.perform_initialization:
             init_method(self.weight)  # from the default generator, which the tensor-parallel ranks share
-        self.weight.sequence_parallel = config.sequence_parallel
+        vars(self.weight)["sequence_parallel"] = config.sequence_parallel
 
     def forward(self, x: Tensor) -> tuple[Tensor, None]:
         return nn.functional.linear(x, self.weight), None
@@ -111,8 +109,7 @@ def local_hybrid_spec(model_config: Any) -> ModuleSpec:
         mlp_layer=feed_forward(MLPLayer, dense.mlp, pre_mlp_layernorm="mlp.linear_fc1.layer_norm_"),
         moe_layer=feed_forward(MoETransformerLayer, local(num_experts=config.num_moe_experts or 1).mlp),
         mtp_block_spec=ModuleSpec(
-            module=MultiTokenPredictionBlock,
-            submodules=MultiTokenPredictionBlockSubmodules(layer_specs=[mtp_layer]),
+            module=MultiTokenPredictionBlock, submodules=MultiTokenPredictionBlockSubmodules(layer_specs=[mtp_layer])
         ),
         final_norm=norm,
     )

@@ -22,10 +22,7 @@ def obstacle(mixer: Any) -> str | None:
         (mixer.bias or mixer.conv_bias, "biases"),
         (not mixer.use_qk_l2norm, "unnormalized queries and keys"),
         (mixer.activation not in ("silu", "swish"), "an activation other than SiLU (use --swiglu)"),
-        (
-            config.normalization != "RMSNorm" or config.layernorm_zero_centered_gamma,
-            "a norm other than plain RMSNorm",
-        ),
+        (config.normalization != "RMSNorm" or config.layernorm_zero_centered_gamma, "a norm other than plain RMSNorm"),
         (config.fp8 or config.fp4, "FP8 or FP4"),
         (mixer.recompute_gdn or mixer.recompute_norm_out, "selective recompute"),
     ):
@@ -34,15 +31,11 @@ def obstacle(mixer: Any) -> str | None:
     return None
 
 
-def run_mixer(
-    mixer: Any, hidden: Tensor, args: Any, kwargs: dict[str, Any], compute: Compute
-) -> tuple[Tensor, None]:
+def run_mixer(mixer: Any, hidden: Tensor, args: Any, kwargs: dict[str, Any], compute: Compute) -> tuple[Tensor, None]:
     """In place of `mixer.forward(hidden, *args, **kwargs)`, with `hidden` as `[s, b, width]`."""
     if reason := obstacle(mixer):
         raise ConfigError(f"This KDA layer has {reason}, which only Megatron's own forward pass supports.")
-    options = (
-        dict(zip(("attention_mask", "inference_context", "packed_seq_params"), args, strict=False)) | kwargs
-    )
+    options = dict(zip(("attention_mask", "inference_context", "packed_seq_params"), args, strict=False)) | kwargs
     if options.get("inference_context") is not None:
         raise NotImplementedError("Megatron's KDA layer does not support inference.")
     group, scattered = mixer.tp_group, mixer.config.sequence_parallel
@@ -56,12 +49,7 @@ def run_mixer(
 
     stages: list[Any] = []
     if mixer.two_stage_gates:
-        stages = [
-            replicated("f_a_proj"),
-            mixer.f_b_proj.weight,
-            replicated("g_a_proj"),
-            mixer.g_b_proj.weight,
-        ]
+        stages = [replicated("f_a_proj"), mixer.f_b_proj.weight, replicated("g_a_proj"), mixer.g_b_proj.weight]
     weights = KdaWeights(
         mixer.in_proj.weight,
         mixer.beta_proj.weight,
@@ -80,9 +68,7 @@ def run_mixer(
         kernel=mixer.gated_delta_rule,
     )
     if scattered:
-        hidden = mappings.gather_from_sequence_parallel_region(
-            hidden, tensor_parallel_output_grad=True, group=group
-        )
+        hidden = mappings.gather_from_sequence_parallel_region(hidden, tensor_parallel_output_grad=True, group=group)
     elif group.size() > 1:
         hidden = mappings.copy_to_tensor_model_parallel_region(hidden, group)
     out = compute(layer, hidden.transpose(0, 1).contiguous(), documents_of(options.get("packed_seq_params")))

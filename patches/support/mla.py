@@ -36,9 +36,7 @@ def normalize_latents(mla: Any, eps: float) -> None:
         if width is None:
             continue
         if config.qk_layernorm or not isinstance(getattr(mla, name), IdentityOp):
-            raise ConfigError(
-                "model.mla_latent_norm_eps and --qk-layernorm both normalize MLA's latents. Drop one."
-            )
+            raise ConfigError("model.mla_latent_norm_eps and --qk-layernorm both normalize MLA's latents. Drop one.")
         norm: Any = nn.RMSNorm(width, eps=eps)
         norm.weight.sequence_parallel = config.sequence_parallel
         setattr(mla, name, norm)

@@ -17,13 +17,7 @@ from yunmo_megatron.optim import MuonClip
 from yunmo_megatron.optim.layout import weight_parts
 from yunmo_megatron.optim.muonclip import Layout
 
-_MUON_OPTIONS = (
-    "momentum",
-    "nesterov",
-    "newton_schulz_steps",
-    "newton_schulz_coefficients",
-    "rms_scale_factor",
-)
+_MUON_OPTIONS = ("momentum", "nesterov", "newton_schulz_steps", "newton_schulz_coefficients", "rms_scale_factor")
 
 
 def options_in_force(settings: Settings) -> Any:
@@ -42,9 +36,7 @@ class MegatronMuon(MuonClip):
 
     def layout_of(self, param: Tensor) -> Layout:
         if param not in self.layouts:
-            self.layouts = {
-                getattr(own, "main_param", own): layout for own, layout in self._model_layouts.items()
-            }
+            self.layouts = {getattr(own, "main_param", own): layout for own, layout in self._model_layouts.items()}
         return self.layouts[param]
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -77,7 +69,7 @@ def mark_adamw_weights(model_chunks: Sequence[nn.Module]) -> None:
     for module in (module for chunk in model_chunks for module in chunk.modules()):
         if isinstance(module, Router | nn.Embedding | VocabParallelEmbedding | SharedExpertMLP):
             for weight in module.parameters(recurse=False):
-                weight.use_muon = False  # type: ignore[attr-defined]
+                vars(weight)["use_muon"] = False
 
 
 def _layouts(model_chunks: Sequence[nn.Module], groups: Any) -> Iterator[tuple[Tensor, Layout]]:
@@ -85,9 +77,7 @@ def _layouts(model_chunks: Sequence[nn.Module], groups: Any) -> Iterator[tuple[T
         for name, child in parent.named_children():
             for weight in child.parameters(recurse=False):
                 if name in ("linear_fc1", "linear_fc2") and weight.dim() > 2:
-                    raise ConfigError(
-                        "Patch 'muonclip' needs a weight for each expert, not one grouped weight."
-                    )
+                    raise ConfigError("Patch 'muonclip' needs a weight for each expert, not one grouped weight.")
                 if _is_muon_excluded(weight):
                     continue
                 group = groups.expt_tp if getattr(weight, "expert_tp", False) else groups.tp

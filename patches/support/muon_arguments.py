@@ -16,22 +16,11 @@ _ALREADY_SO = {"muon-scalar-optimizer": "adam", "muon-scale-mode": "spectral", "
 def fit_arguments(args: Namespace, settings: Settings, declared: Mapping[str, Option]) -> None:
     """Leaves the values in force in `settings.state["options"]`."""
     refuse_sharded_weights(args, settings)
-    refuse(
-        args,
-        settings,
-        "fp16",
-        "optimizer-cpu-offload",
-        "use-precision-aware-optimizer",
-        "optimizer-cuda-graph",
-    )
+    refuse(args, settings, "fp16", "optimizer-cpu-offload", "use-precision-aware-optimizer", "optimizer-cuda-graph")
     if typed("optimizer") and args.optimizer not in ("muon", "dist_muon"):
-        raise ConfigError(
-            f"--optimizer {args.optimizer} contradicts the patch 'muonclip'. Drop one of the two."
-        )
+        raise ConfigError(f"--optimizer {args.optimizer} contradicts the patch 'muonclip'. Drop one of the two.")
     mapped = {flag for option in declared.values() for flag in option.flags} | {"muon-coefficient-type"}
-    for flag in (
-        word[2:].partition("=")[0] for word in sys.argv[1:] if word.startswith(("--muon-", "--qk-clip"))
-    ):
+    for flag in (word[2:].partition("=")[0] for word in sys.argv[1:] if word.startswith(("--muon-", "--qk-clip"))):
         if flag not in mapped and (flag not in _ALREADY_SO or _value(args, flag) != _ALREADY_SO[flag]):
             raise ConfigError(
                 f"--{flag} belongs to Megatron's own Muon, and has no counterpart in 'muonclip'. Drop it; "
@@ -43,23 +32,15 @@ def fit_arguments(args: Namespace, settings: Settings, declared: Mapping[str, Op
     for name, option in declared.items():
         if any(map(typed, option.flags)):
             own = options[name] if len(option.flags) > 1 else [options[name]]
-            values = [
-                _value(args, f) if typed(f) else value for f, value in zip(option.flags, own, strict=True)
-            ]
-            from_flags[name] = option.convert(
-                values if len(values) > 1 else values[0], f"--{option.flags[0]}"
-            )
+            values = [_value(args, f) if typed(f) else value for f, value in zip(option.flags, own, strict=True)]
+            from_flags[name] = option.convert(values if len(values) > 1 else values[0], f"--{option.flags[0]}")
     if typed("muon-coefficient-type"):
         if args.muon_coefficient_type not in _COEFFICIENTS:
-            raise ConfigError(
-                f"With 'muonclip', --muon-coefficient-type is one of {', '.join(_COEFFICIENTS)}."
-            )
+            raise ConfigError(f"With 'muonclip', --muon-coefficient-type is one of {', '.join(_COEFFICIENTS)}.")
         from_flags["newton_schulz_coefficients"] = _COEFFICIENTS[args.muon_coefficient_type]
     for name, value in from_flags.items():
         if name in settings.given and value != options[name]:
-            raise ConfigError(
-                f"muonclip.{name} is {options[name]}, but a flag says {value}. Drop one of the two."
-            )
+            raise ConfigError(f"muonclip.{name} is {options[name]}, but a flag says {value}. Drop one of the two.")
     settings.state["options"] = options = options | from_flags
 
     args.use_distributed_optimizer |= args.optimizer == "dist_muon"

@@ -43,9 +43,7 @@ def checkpoint_layers(function: Callable[..., Any], *args: Any) -> Any:
     current: _Pass = _thread.current
     config, start = current.stack.config, current.next_layer
     current.next_layer += config.recompute_num_layers if config.recompute_method == "uniform" else 1
-    layers = [
-        current.stack.layers[i] for i in range(start, min(current.next_layer, len(current.stack.layers)))
-    ]
+    layers = [current.stack.layers[i] for i in range(start, min(current.next_layer, len(current.stack.layers)))]
     routers = [getattr(getattr(layer, "mlp", None), "router", None) for layer in layers]
     counters = [
         counter
@@ -68,10 +66,6 @@ def checkpoint_layers(function: Callable[..., Any], *args: Any) -> Any:
 
     _thread.current = None
     try:
-        return (
-            function(*args)
-            if start >= current.checkpointed
-            else checkpoint(function, *args, snapshot=snapshot)
-        )
+        return function(*args) if start >= current.checkpointed else checkpoint(function, *args, snapshot=snapshot)
     finally:
         _thread.current = current

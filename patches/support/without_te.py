@@ -24,9 +24,7 @@ def fit_arguments(args: Namespace, settings: Settings) -> None:
         args.gradient_accumulation_fusion &= layers._grad_accum_fusion_available
         return
     if args.qk_clip or args.log_max_attention_logit:
-        raise ConfigError(
-            "Megatron's own QK-Clip and logit logging need Transformer Engine. Use --patch muonclip."
-        )
+        raise ConfigError("Megatron's own QK-Clip and logit logging need Transformer Engine. Use --patch muonclip.")
     unavailable = {
         "apply_rope_fusion": not HAVE_TE,
         "masked_softmax_fusion": find_spec("scaled_masked_softmax_cuda") is None,

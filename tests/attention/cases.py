@@ -50,9 +50,7 @@ def spread(degree, adaptive=False, head_groups=1):
     """Ulysses within neighbouring groups of `degree` ranks, and a ring across them."""
     world = dist.get_world_size()
     inner, _ = dist.new_subgroups(degree)
-    ring, _ = dist.new_subgroups_by_enumeration(
-        [list(range(first, world, degree)) for first in range(degree)]
-    )
+    ring, _ = dist.new_subgroups_by_enumeration([list(range(first, world, degree)) for first in range(degree)])
     core = FusedAttention() if degree == world else RingAttention(ring, adaptive=adaptive)
     return UlyssesAttention(core, inner, head_groups=head_groups)
 
@@ -80,9 +78,7 @@ def check_spread(tokens, layouts, device="cpu"):
                     [shard(x).requires_grad_() for x in whole],
                     MaxLogits.empty(whole[0].shape[2], 3.0, device),
                 )
-                out = module(
-                    *own, documents=Documents.from_lengths(lengths) if lengths else None, max_logits=seen
-                )
+                out = module(*own, documents=Documents.from_lengths(lengths) if lengths else None, max_logits=seen)
                 assert_close([out, *torch.autograd.grad(out, own, shard(dout))], expected, tolerance(device))
                 dist.all_reduce(seen.values, dist.ReduceOp.MAX)
                 assert_max_logits(seen.values, *whole[:2], lengths, 3.0)

@@ -22,9 +22,7 @@ def route_tagged_elements(zigzag):
     def core(own_q, own_k, own_v, marker):
         assert marker == "passed on"
         assert torch.equal(own_q, q[:, :, 2 * rank : 2 * rank + 2])
-        assert torch.equal(own_k, k[:, :, rank // 2, None]) and torch.equal(
-            own_v, own_k
-        )  # one head, not two copies
+        assert torch.equal(own_k, k[:, :, rank // 2, None]) and torch.equal(own_v, own_k)  # one head, not two copies
         return own_q.flatten(2)
 
     def shard(x):
@@ -58,9 +56,7 @@ def count_transfers():
     own, counts = cases.inputs("mla", 8), []
     for adaptive in (False, True):
         with collectives() as names:
-            RingAttention(dist.group.WORLD, adaptive=adaptive)(
-                *own, documents=Documents.from_lengths([4] * 8)
-            )
+            RingAttention(dist.group.WORLD, adaptive=adaptive)(*own, documents=Documents.from_lengths([4] * 8))
         counts.append(names.count("send"))
     return counts
 

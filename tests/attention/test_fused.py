@@ -30,9 +30,7 @@ def test_outputs_gradients_and_max_logits(form):
 def test_without_a_mask_queries_and_keys_may_differ_in_number():
     q, k, v = cases.inputs("grouped", 90)
     actual = with_gradients(FusedAttention(causal=False, scale=0.3), q[:70], k, v)
-    assert_close(
-        actual, with_gradients(lambda *x: oracles.attention(*x, causal=False, scale=0.3), q[:70], k, v), 1e-5
-    )
+    assert_close(actual, with_gradients(lambda *x: oracles.attention(*x, causal=False, scale=0.3), q[:70], k, v), 1e-5)
 
 
 def test_nothing_as_large_as_s_by_s_exists():
@@ -44,9 +42,7 @@ def test_nothing_as_large_as_s_by_s_exists():
 def test_2048_documents_at_32_heads_equal_each_alone():
     lengths = [1, 2, 3, 2] * 512
     q, k, v = (torch.randn(4096, 1, 32, 4) for _ in range(3))
-    actual = with_gradients(
-        lambda *x: FusedAttention()(*x, documents=Documents.from_lengths(lengths)), q, k, v
-    )
+    actual = with_gradients(lambda *x: FusedAttention()(*x, documents=Documents.from_lengths(lengths)), q, k, v)
 
     def alone(*tensors):
         return torch.cat(

@@ -18,10 +18,7 @@ IN_KERNEL = {"use_qk_l2norm_in_kernel": True, "use_gate_in_kernel": True, "use_b
 def kernel_inputs(batch, tokens, heads=2, width=8, states=None, device="cpu"):
     """Raw q, k, v, g and beta; A_log and dt_bias, for a slow decay; and initial states."""
     generator = torch.Generator().manual_seed(tokens)
-    normal, dtype = (
-        partial(torch.randn, generator=generator),
-        torch.float32 if device == "cpu" else torch.bfloat16,
-    )
+    normal, dtype = (partial(torch.randn, generator=generator), torch.float32 if device == "cpu" else torch.bfloat16)
     tensors = [normal(batch, tokens, heads, width) for _ in range(4)] + [normal(batch, tokens, heads)]
     wide = [normal(heads) * 0.3, normal(heads * width) - 4, normal(states or batch, heads, width, width)]
     return [x.to(device, dtype) for x in tensors] + [x.to(device) for x in wide]
@@ -50,9 +47,7 @@ def oracle(lengths=None):
     def run(*tensors):
         q, k, v, g, beta, A_log, dt_bias, initial = (x.double() for x in tensors)
         decay = oracles.decay(g, A_log, dt_bias)
-        return oracles.delta_rule(
-            oracles.unit(q), oracles.unit(k), v, decay, beta.sigmoid(), initial, lengths
-        )
+        return oracles.delta_rule(oracles.unit(q), oracles.unit(k), v, decay, beta.sigmoid(), initial, lengths)
 
     return run
 
@@ -66,21 +61,11 @@ def layer_inputs(batch, tokens, device="cpu", heads=4):
         return (normal(rows, columns) / columns**0.5).to(device, dtype)
 
     x, conv, norm = (
-        t.to(device, dtype)
-        for t in (normal(batch, tokens, hidden), normal(3 * inner, 1, 4) / 2, 1 + normal(width) / 4)
+        t.to(device, dtype) for t in (normal(batch, tokens, hidden), normal(3 * inner, 1, 4) / 2, 1 + normal(width) / 4)
     )
     gates = [matrix(*shape) for shape in [(width, hidden), (inner, width)] * 2]
     slow_decay = [(normal(heads) * 0.3).to(device), (normal(inner) - 4).to(device)]
-    return [
-        x,
-        matrix(3 * inner, hidden),
-        matrix(heads, hidden),
-        conv,
-        *slow_decay,
-        norm,
-        matrix(hidden, inner),
-        *gates,
-    ]
+    return [x, matrix(3 * inner, hidden), matrix(heads, hidden), conv, *slow_decay, norm, matrix(hidden, inner), *gates]
 
 
 def check_spread(tokens, layouts, device="cpu"):
@@ -103,9 +88,7 @@ def check_spread(tokens, layouts, device="cpu"):
             for kernel in (None, partial(serial_chunk_kda, segment_size=64)):
                 own = [t.clone().requires_grad_() for t in (shard(x), *weights)]
                 layer = KdaLayer(weights=KdaWeights(*own[1:]), norm_eps=1e-5, kernel=kernel)
-                out = spread(
-                    layer, own[0], dist.group.WORLD, Documents.from_lengths(lengths) if lengths else None
-                )
+                out = spread(layer, own[0], dist.group.WORLD, Documents.from_lengths(lengths) if lengths else None)
                 dx, *dweights = (t.float() for t in torch.autograd.grad(out, own, shard(dout)))
                 for gradient in dweights:
                     dist.all_reduce(gradient)

@@ -16,19 +16,12 @@ def layer(weights):
     return KdaLayer(weights=KdaWeights(*weights), norm_eps=1e-5)
 
 
-@pytest.mark.parametrize(
-    "lengths", [None, [65, 130, 1, 2], *(random_lengths(random.Random(s), 198) for s in range(3))]
-)
+@pytest.mark.parametrize("lengths", [None, [65, 130, 1, 2], *(random_lengths(random.Random(s), 198) for s in range(3))])
 def test_whole_and_by_segments_equal_each_document_alone(lengths):
-    tensors, documents = (
-        cases.layer_inputs(1 if lengths else 2, 198),
-        lengths and Documents.from_lengths(lengths),
-    )
+    tensors, documents = (cases.layer_inputs(1 if lengths else 2, 198), lengths and Documents.from_lengths(lengths))
     expected = with_gradients(lambda x, *w: oracles.kda_layer(x, w, lengths), *tensors)
     assert_close(with_gradients(lambda x, *w: layer(w)(x, documents), *tensors), expected, 1e-5)
-    assert_close(
-        with_gradients(lambda x, *w: layer(w).by_segments(x, 64, documents), *tensors), expected, 1e-5
-    )
+    assert_close(with_gradients(lambda x, *w: layer(w).by_segments(x, 64, documents), *tensors), expected, 1e-5)
 
 
 def test_the_working_set_does_not_grow_with_length():

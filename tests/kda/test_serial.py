@@ -21,8 +21,7 @@ def test_a_batch_with_states_and_every_gradient(kernel):
 
 
 @pytest.mark.parametrize(
-    "lengths",
-    [[64, 64], [129, 1, 2], [1, 0, 130, 0], *(random_lengths(random.Random(s), 300) for s in range(5))],
+    "lengths", [[64, 64], [129, 1, 2], [1, 0, 130, 0], *(random_lengths(random.Random(s), 300) for s in range(5))]
 )
 def test_packed_documents_whose_edges_fall_anywhere(lengths):
     tensors = kernel_inputs(1, sum(lengths), states=len(lengths))
@@ -43,9 +42,7 @@ def test_the_reference_is_flas_own_naive_form():
             )
 
         tensors = kernel_inputs(2, 100)
-        actual = with_gradients(
-            call(serial_chunk_kda, segment_size=64, allow_neg_eigval=True, **options), *tensors
-        )
+        actual = with_gradients(call(serial_chunk_kda, segment_size=64, allow_neg_eigval=True, **options), *tensors)
         assert_close(actual, with_gradients(naive, *tensors), 1e-5)
 
 
@@ -75,9 +72,7 @@ def test_only_the_inputs_are_kept_for_the_backward_pass():
     q, k, v, g, beta, A_log, dt_bias, _ = (x.requires_grad_() for x in kernel_inputs(1, 512))
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
-        out, final = serial_chunk_kda(
-            q, k, v, g, beta, A_log=A_log, dt_bias=dt_bias, segment_size=64, **IN_KERNEL
-        )
+        out, final = serial_chunk_kda(q, k, v, g, beta, A_log=A_log, dt_bias=dt_bias, segment_size=64, **IN_KERNEL)
     assert final is None and list(map(id, saved)) == list(map(id, (q, k, v, g, beta)))
     first = torch.autograd.grad(out.sum(), v, retain_graph=True)
     assert torch.equal(first[0], torch.autograd.grad(out.sum(), v)[0])
@@ -86,9 +81,7 @@ def test_only_the_inputs_are_kept_for_the_backward_pass():
 def test_2048_documents_at_32_heads_equal_each_alone():
     q, k, v, g, beta, *_ = kernel_inputs(1, 4096, heads=32, width=2)
     tensors = oracles.unit(q), oracles.unit(k), v, -g.abs(), beta.sigmoid()
-    actual = with_gradients(
-        lambda *x: serial_chunk_kda(*x, cu_seqlens=edges([2] * 2048), segment_size=256), *tensors
-    )
+    actual = with_gradients(lambda *x: serial_chunk_kda(*x, cu_seqlens=edges([2] * 2048), segment_size=256), *tensors)
 
     def as_a_batch(*x):
         return oracles.delta_rule(*(t.double().view(2048, 2, *t.shape[2:]) for t in x))[0].view(v.shape)
@@ -107,11 +100,7 @@ def test_2048_documents_at_32_heads_equal_each_alone():
         ({"use_graph": True}, ValueError, "use_graph"),
         ({"disable_recompute": True}, ValueError, "disable_recompute"),
         ({"head_first": True}, TypeError, "head_first"),
-        (
-            {"cu_seqlens": edges([4, 4]), "allow_packed_documents": False},
-            ValueError,
-            "allow_packed_documents",
-        ),
+        ({"cu_seqlens": edges([4, 4]), "allow_packed_documents": False}, ValueError, "allow_packed_documents"),
         ({"cu_seqlens": edges([4, 3])}, ValueError, "8 tokens"),
         ({"initial_state": torch.zeros(2, 2, 8, 8)}, ValueError, "initial_state"),
     ],

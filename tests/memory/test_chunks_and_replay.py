@@ -22,9 +22,7 @@ def test_chunks_give_the_plain_gradients_and_each_weight_gets_one(serial):
     module, x, arrivals = mlp(), torch.randn(50, 2, 6, requires_grad=True), []
     expected = gradients(module(x), x, module)
     module[0].weight.register_hook(arrivals.append)
-    assert_close(
-        gradients(chunked_forward(module, [x], 16, serial_backward=serial), x, module), expected, 1e-6
-    )
+    assert_close(gradients(chunked_forward(module, [x], 16, serial_backward=serial), x, module), expected, 1e-6)
     assert len(arrivals) == 1
 
 

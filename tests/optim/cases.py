@@ -24,9 +24,7 @@ WEIGHTS = {
 def expected_update(gradient, sections):
     sections = sections or [len(gradient)]
     blocks = gradient.view(-1, sum(sections), gradient.shape[1]).split(sections, dim=1)
-    return torch.cat(
-        [oracles.muon_update(block.flatten(0, 1)).view(block.shape) for block in blocks], 1
-    ).flatten(0, 1)
+    return torch.cat([oracles.muon_update(block.flatten(0, 1)).view(block.shape) for block in blocks], 1).flatten(0, 1)
 
 
 def sharded_optimizer(weights, bucket_elements, device="cpu"):
@@ -36,8 +34,7 @@ def sharded_optimizer(weights, bucket_elements, device="cpu"):
     for shape, split, sections in weights:
         gradient = torch.randn(shape) * torch.rand(shape[0], 1)
         own, update = (
-            t if split is None else t.chunk(ranks, split)[rank]
-            for t in (gradient, expected_update(gradient, sections))
+            t if split is None else t.chunk(ranks, split)[rank] for t in (gradient, expected_update(gradient, sections))
         )
         param = torch.zeros(own.shape, device=device, requires_grad=True)
         param.grad = own.contiguous().to(device)

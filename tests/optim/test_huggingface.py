@@ -28,9 +28,7 @@ CONFIGS = {
 
 
 def build(form, implementation="sdpa"):
-    return transformers.AutoModelForCausalLM.from_config(
-        CONFIGS[form](), attn_implementation=implementation
-    ).train()
+    return transformers.AutoModelForCausalLM.from_config(CONFIGS[form](), attn_implementation=implementation).train()
 
 
 def first_layer_maxima(model, tokens, lengths):
@@ -43,9 +41,7 @@ def first_layer_maxima(model, tokens, lengths):
         return v.repeat_interleave(q.shape[2] // v.shape[1], 1).transpose(1, 2), None
 
     transformers.AttentionInterface.register("spy", spy)
-    twin = transformers.AutoModelForCausalLM.from_config(
-        copy.deepcopy(model.config), attn_implementation="spy"
-    )
+    twin = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(model.config), attn_implementation="spy")
     twin.load_state_dict(model.state_dict())
     for row, length in zip(tokens, lengths, strict=True):
         twin(row[None, :length])
@@ -66,10 +62,7 @@ def test_clipped_heads_land_on_tau_and_the_others_stay(form, implementation):
         model(tokens).logits,
     )
     optimizer = muonclip_for_model(model, f"qk_clip_tau={tau},lr=0")
-    assert (
-        torch.equal(model(tokens).logits, untracked)
-        and torch.nn.functional.scaled_dot_product_attention is sdpa
-    )
+    assert torch.equal(model(tokens).logits, untracked) and torch.nn.functional.scaled_dot_product_attention is sdpa
     model(tokens, labels=tokens).loss.backward()
     optimizer.step()
     after = first_layer_maxima(model, tokens, lengths)
@@ -97,11 +90,7 @@ def test_the_masks_of_flash_attention_are_read_from_its_arguments():
     module, q, k = model.model.layers[0].self_attn, torch.randn(1, 4, 12, 8), torch.randn(1, 2, 12, 8)
 
     def expected(lengths):
-        return (
-            oracles.logits(*(t.permute(2, 0, 1, 3)[: sum(lengths)] for t in (q, k)), lengths)
-            .amax((0, 2, 3))
-            .float()
-        )
+        return oracles.logits(*(t.permute(2, 0, 1, 3)[: sum(lengths)] for t in (q, k)), lengths).amax((0, 2, 3)).float()
 
     for mask, options, lengths in (
         (None, {"cu_seq_lens_q": torch.tensor([0, 2, 7, 12])}, [2, 5, 5]),
@@ -115,12 +104,7 @@ def test_the_masks_of_flash_attention_are_read_from_its_arguments():
 def test_groups_and_fused_weights():
     model = build("mla")
     optimizer, names = muonclip_for_model(model), {param: name for name, param in model.named_parameters()}
-    adamw = {
-        names[param]
-        for group in optimizer.param_groups
-        if not group["apply_muon"]
-        for param in group["params"]
-    }
+    adamw = {names[param] for group in optimizer.param_groups if not group["apply_muon"] for param in group["params"]}
     assert {name for name in adamw if "norm" not in name} == {
         "model.embed_tokens.weight",
         "lm_head.weight",
@@ -130,27 +114,17 @@ def test_groups_and_fused_weights():
     assert [part.matrix.wide_shape for part in optimizer.layouts[layer.mlp.experts.gate_up_proj].parts] == [
         (16, 32)
     ] * 8
-    assert [part.matrix.rows for part in optimizer.layouts[layer.self_attn.kv_b_proj.weight].parts] == [
-        32,
-        24,
-    ]
+    assert [part.matrix.rows for part in optimizer.layouts[layer.self_attn.kv_b_proj.weight].parts] == [32, 24]
 
 
 def test_qk_norm_is_reported():
     with pytest.warns(UserWarning, match="would do nothing"):
-        muonclip_for_model(
-            transformers.Qwen3ForCausalLM(transformers.Qwen3Config(**SIZES, num_key_value_heads=2))
-        )
+        muonclip_for_model(transformers.Qwen3ForCausalLM(transformers.Qwen3Config(**SIZES, num_key_value_heads=2)))
 
 
 def test_optim_args():
     parsed = parse_optim_args("qk_clip_tau=50, nesterov=true,adamw_betas=(0.8, 0.9),newton_schulz_steps=6")
-    assert parsed == {
-        "qk_clip_tau": 50.0,
-        "nesterov": True,
-        "adamw_betas": (0.8, 0.9),
-        "newton_schulz_steps": 6,
-    }
+    assert parsed == {"qk_clip_tau": 50.0, "nesterov": True, "adamw_betas": (0.8, 0.9), "newton_schulz_steps": 6}
     for text, message in (
         ("qk_clip_tao=1", "Did you mean 'qk_clip_tau'"),
         ("nesterov=maybe", "nesterov must be"),
@@ -178,10 +152,7 @@ def test_a_real_trainer_learns_saves_and_resumes(tmp_path):
         )
         optimizer = muonclip_for_model(model, "qk_clip_tau=5,nesterov=true,lr=0.02")
         return transformers.Trainer(
-            model,
-            arguments,
-            train_dataset=[{"input_ids": r, "labels": r} for r in rows],
-            optimizers=(optimizer, None),
+            model, arguments, train_dataset=[{"input_ids": r, "labels": r} for r in rows], optimizers=(optimizer, None)
         )
 
     whole, resumed = trainer(), trainer()
@@ -189,6 +160,4 @@ def test_a_real_trainer_learns_saves_and_resumes(tmp_path):
     resumed.train(str(tmp_path / "checkpoint-15"))
     losses = [entry["loss"] for entry in whole.state.log_history if "loss" in entry]
     assert losses[-1] < losses[0] / 2 and whole.optimizer.optimizer.clipper.max_logit < 8
-    assert all(
-        torch.equal(a, b) for a, b in zip(whole.model.parameters(), resumed.model.parameters(), strict=True)
-    )
+    assert all(torch.equal(a, b) for a, b in zip(whole.model.parameters(), resumed.model.parameters(), strict=True))

@@ -19,8 +19,7 @@ def steps(optimizer, params, gradients, **arguments):
 @pytest.mark.parametrize("nesterov", [False, True])
 def test_matrices_follow_the_formula_and_the_rest_follows_adamw(nesterov):
     params = [
-        torch.randn(shape, dtype=torch.float64, requires_grad=True)
-        for shape in [(12, 30), (7,), (9, 5), (4, 1, 3)]
+        torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in [(12, 30), (7,), (9, 5), (4, 1, 3)]
     ]
     twins, gradients = copy.deepcopy(params), [[torch.randn_like(p) for p in params] for _ in range(3)]
     groups = [{"params": [params[0], params[1], params[3]]}, {"params": [params[2]], "apply_muon": False}]
@@ -54,9 +53,7 @@ def test_a_stack_of_matrices_is_orthogonalized_one_by_one():
 )
 def test_a_scalar_max_logit_scales_the_marked_weights(logit, enabled, factor):
     marked, other = torch.ones(4, 4, requires_grad=True), torch.ones(4, 4, requires_grad=True)
-    optimizer = MuonClip(
-        [{"params": [marked], "is_qk": True}, {"params": [other]}], lr=0.0, qk_clip_enabled=enabled
-    )
+    optimizer = MuonClip([{"params": [marked], "is_qk": True}, {"params": [other]}], lr=0.0, qk_clip_enabled=enabled)
     assert optimizer.step(lambda: 3.0, max_logits=logit) == 3.0
     assert (marked == factor).all() and (other == 1).all()
 
@@ -79,8 +76,7 @@ def test_a_reloaded_optimizer_goes_on_bit_for_bit():
 
 
 @pytest.mark.parametrize(
-    "bad",
-    [{"lr": -1}, {"momentum": 1}, {"newton_schulz_steps": 0}, {"qk_clip_tau": 0}, {"adamw_betas": (0.9, 1)}],
+    "bad", [{"lr": -1}, {"momentum": 1}, {"newton_schulz_steps": 0}, {"qk_clip_tau": 0}, {"adamw_betas": (0.9, 1)}]
 )
 def test_bad_arguments_are_refused(bad):
     with pytest.raises(ValueError, match=r"must be"):

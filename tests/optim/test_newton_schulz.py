@@ -14,9 +14,7 @@ from yunmo_megatron.optim.iteration import iterate
 from yunmo_megatron.optim.plan import Matrix, flops, plan_matrices
 
 
-@pytest.mark.parametrize(
-    "shape", [(32, 32), (16, 100), (100, 16), (1, 9), (9, 1), (7, 13), (3, 20, 50), (2, 3, 30, 8)]
-)
+@pytest.mark.parametrize("shape", [(32, 32), (16, 100), (100, 16), (1, 9), (9, 1), (7, 13), (3, 20, 50), (2, 3, 30, 8)])
 @pytest.mark.parametrize(
     ("dtype", "tolerance"), [(torch.float64, 1e-12), (torch.float32, 2e-5), (torch.bfloat16, 5e-3)]
 )
@@ -32,9 +30,7 @@ def test_any_shape_in_the_inputs_precision(shape, dtype, tolerance):
 def test_other_step_counts_and_coefficients(steps, name):
     matrix = torch.randn(12, 60, dtype=torch.float64)
     assert_close(
-        newton_schulz(matrix, steps, coefficients=name),
-        oracles.newton_schulz(matrix, schedule(name, steps)),
-        1e-10,
+        newton_schulz(matrix, steps, coefficients=name), oracles.newton_schulz(matrix, schedule(name, steps)), 1e-10
     )
 
 
@@ -50,9 +46,7 @@ def test_polar_express_converges_to_the_polar_factor_and_matches_the_published_t
 def test_scale_does_not_matter_and_zero_stays_zero():
     matrix = torch.randn(8, 24)
     assert_close(
-        newton_schulz(torch.stack([matrix * 1e-12, matrix * 1e12])),
-        newton_schulz(matrix).expand(2, 8, 24),
-        1e-4,
+        newton_schulz(torch.stack([matrix * 1e-12, matrix * 1e12])), newton_schulz(matrix).expand(2, 8, 24), 1e-4
     )
     assert not newton_schulz(torch.zeros(4, 9)).any()
     with pytest.raises(ValueError, match="real matrices"):
@@ -64,9 +58,7 @@ def test_fp16_holds_on_a_decaying_spectrum(columns):
     u, v = torch.linalg.qr(torch.randn(256, 256)).Q, torch.linalg.qr(torch.randn(columns, 256)).Q
     matrix = u / torch.arange(1, 257) @ v.T
     assert_close(
-        iterate((matrix / matrix.norm()).half()[None], schedule("keller", 5))[0],
-        oracles.newton_schulz(matrix),
-        1e-2,
+        iterate((matrix / matrix.norm()).half()[None], schedule("keller", 5))[0], oracles.newton_schulz(matrix), 1e-2
     )
 
 
@@ -74,9 +66,7 @@ def test_a_plan_gives_each_matrix_one_place_within_the_bucket_size():
     for seed in range(100):
         rng = random.Random(seed)
         ranks, limit = rng.choice([1, 2, 3, 8]), rng.choice([1, 1 << 22, 1 << 27])
-        shapes = [
-            (ranks * rng.choice([8, 512, 4096]), rng.choice([64, 2048])) for _ in range(rng.randint(0, 30))
-        ]
+        shapes = [(ranks * rng.choice([8, 512, 4096]), rng.choice([64, 2048])) for _ in range(rng.randint(0, 30))]
         matrices = [Matrix(rows, columns, 0, (rows // ranks,) * ranks) for rows, columns in shapes]
         plan = plan_matrices(matrices, ranks, bucket_elements=limit)
         assert plan == plan_matrices(list(matrices), ranks, bucket_elements=limit)

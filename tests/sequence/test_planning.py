@@ -16,10 +16,7 @@ SEEDS = range(200)
 def test_segments_cover_the_documents_and_cut_long_ones_from_their_own_start():
     for seed in SEEDS:
         rng = random.Random(seed)
-        documents, limit = (
-            Documents.from_lengths(random_lengths(rng, rng.randint(1, 900))),
-            rng.choice([64, 128]),
-        )
+        documents, limit = (Documents.from_lengths(random_lengths(rng, rng.randint(1, 900))), rng.choice([64, 128]))
         segments = plan_segments(documents.bounds, limit)
         assert (segments[0].start, segments[-1].stop) == (0, documents.total)
         assert all(a.stop == b.start and a.pauses == b.resumes for a, b in pairwise(segments))

@@ -35,9 +35,7 @@ def test_five_steps_of_muonclip_match_one_rank(start, recipe, extra, layout):
 
 
 def test_kda_serial_changes_nothing_on_one_rank(start):
-    train(f"{five_steps('tiny', start)} {SERIAL}").assert_losses_match(
-        cached_train(five_steps("tiny", start)), 1e-5
-    )
+    train(f"{five_steps('tiny', start)} {SERIAL}").assert_losses_match(cached_train(five_steps("tiny", start)), 1e-5)
 
 
 MLA = "--recipe tiny-dense --set megatron.group-query-attention=false --multi-latent-attention --kv-lora-rank 16 "
@@ -51,11 +49,7 @@ FULL_GATES = "--recipe tiny --hybrid-layer-pattern K-*- --set model.kda_two_stag
     [
         ("--recipe tiny", 2, f"{TP} 2"),
         ("--recipe tiny", 2, f"{TP} 2 {SERIAL} --no-patch fused-loss"),
-        (
-            "--recipe tiny",
-            4,
-            f"{TP} 2 --sequence-parallel {CP} 2 --patch ulysses --set ulysses.kda_mode=chunkwise",
-        ),
+        ("--recipe tiny", 4, f"{TP} 2 --sequence-parallel {CP} 2 --patch ulysses --set ulysses.kda_mode=chunkwise"),
         ("--recipe tiny-dense", 4, f"{TP} 4 --sequence-parallel"),
         ("--recipe tiny-dense", 2, f"{PP} 2 --num-layers-per-virtual-pipeline-stage 1"),
         ("--recipe tiny-moe", 2, f"{EP} 2"),
@@ -74,9 +68,7 @@ def test_gradients_match_one_rank(start, model, world, flags):
     assert_close(actual, expected, 1e-5)
 
 
-HYBRID, ADAPTIVE = (
-    f"--context-parallel-algo {name}" for name in ("hybrid_cp_algo", "hybrid_adaptive_cp_algo")
-)
+HYBRID, ADAPTIVE = (f"--context-parallel-algo {name}" for name in ("hybrid_cp_algo", "hybrid_adaptive_cp_algo"))
 
 
 @pytest.mark.parametrize(
@@ -84,11 +76,7 @@ HYBRID, ADAPTIVE = (
     [
         ("--recipe tiny", 2, f"{CP} 2 {SERIAL}"),
         ("--recipe tiny", 4, f"{CP} 4"),
-        (
-            "--recipe tiny",
-            4,
-            f"{CP} 4 {ADAPTIVE} --ulysses-degree-in-cp 2 --linear-cp-mode chunkwise {SERIAL}",
-        ),
+        ("--recipe tiny", 4, f"{CP} 4 {ADAPTIVE} --ulysses-degree-in-cp 2 --linear-cp-mode chunkwise {SERIAL}"),
         ("--recipe tiny", 4, f"{TP} 2 --sequence-parallel {PP} 2 {SERIAL}"),
         ("--recipe tiny", 1, f"{SERIAL} --set attention-init.segment_tokens=64 --micro-batch-size 1"),
         ("--recipe tiny-dense", 2, f"{CP} 2 --set ulysses.head_groups=2"),
@@ -101,9 +89,7 @@ HYBRID, ADAPTIVE = (
     ],
 )
 def test_packed_gradients_match_one_rank(start, short_documents, model, world, flags):
-    packed = (
-        f"{model} {SMALL} --data-path {short_documents} --dataloader-inter-document-masking --eod-mask-loss"
-    )
+    packed = f"{model} {SMALL} --data-path {short_documents} --dataloader-inter-document-masking --eod-mask-loss"
     expected_run, expected = cached_gradients(packed, start(model))
     run, actual = gradients(f"{packed} --patch ulysses {flags}", start(model), world)
     run.assert_losses_match(expected_run, 1e-6)
@@ -112,7 +98,9 @@ def test_packed_gradients_match_one_rank(start, short_documents, model, world, f
 
 @pytest.mark.parametrize("recipe", ["tiny", "tiny-dense"])
 def test_packed_losses_are_the_same_at_cp_1_2_and_4(start, short_documents, recipe):
-    packed = f"{five_steps(recipe, start)} --data-path {short_documents} --dataloader-inter-document-masking --train-iters 3"
+    packed = (
+        f"{five_steps(recipe, start)} --data-path {short_documents} --dataloader-inter-document-masking --train-iters 3"
+    )
     one = train(packed)
     for ranks in (2, 4):
         train(f"{packed} --patch ulysses {CP} {ranks}", ranks).assert_losses_match(one, 1e-5)

@@ -37,7 +37,5 @@ class Kernel(Protocol):
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, block: Block) -> Attended: ...
 
-    def backward(
-        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, block: Block, saved: Attended
-    ) -> Gradients:
+    def backward(self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, block: Block, saved: Attended) -> Gradients:
         """`saved.out` and `saved.lse` may cover more keys than `k`; the result is then this block's share."""

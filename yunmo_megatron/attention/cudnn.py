@@ -12,9 +12,9 @@ from yunmo_megatron.attention.block import Attended, Block, Gradients
 def supports(q: Tensor, k: Tensor, v: Tensor, block: Block) -> bool:
     grouped = q.shape[2] != k.shape[2]
     # With gradients required, the check includes the backward kernel's limits.
-    probes = [_heads_first(t).detach().requires_grad_() for t in (q, k, v)]
+    q, k, v = (_heads_first(t).detach().requires_grad_() for t in (q, k, v))
     with torch.enable_grad():
-        params = torch.backends.cuda.SDPAParams(*probes, None, block.dropout, block.causal, grouped)
+        params = torch.backends.cuda.SDPAParams(q, k, v, None, block.dropout, block.causal, grouped)
         return torch.backends.cuda.can_use_cudnn_attention(params)
 
 

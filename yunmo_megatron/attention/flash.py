@@ -9,12 +9,7 @@ from yunmo_megatron.attention.block import Attended, Block, Gradients
 
 def forward(q: Tensor, k: Tensor, v: Tensor, block: Block) -> Attended:
     out, lse, rng_state, unused, _ = torch.ops.aten._flash_attention_forward(
-        *_inputs(block, q, k, v),
-        *_lengths(block, q, k),
-        block.dropout,
-        block.causal,
-        False,
-        scale=block.scale,
+        *_inputs(block, q, k, v), *_lengths(block, q, k), block.dropout, block.causal, False, scale=block.scale
     )
     return Attended(_output(block, out, v), lse[None] if block.documents else lse, (rng_state, unused))
 

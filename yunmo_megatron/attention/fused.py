@@ -22,12 +22,8 @@ def kernel_for(q: Tensor, k: Tensor, v: Tensor, block: Block) -> Kernel:
 
 def check_shapes(q: Tensor, k: Tensor, v: Tensor, documents: Documents | None, tokens: int) -> None:
     """`tokens` is the length of the whole sequence, of which `q` may be a shard."""
-    if not (
-        q.dim() == k.dim() == v.dim() == 4 and k.shape[:3] == v.shape[:3] and q.shape[1::2] == k.shape[1::2]
-    ):
-        raise ValueError(
-            f"attention takes [s, b, h, d] tensors that fit, got {q.shape}, {k.shape}, {v.shape}"
-        )
+    if not (q.dim() == k.dim() == v.dim() == 4 and k.shape[:3] == v.shape[:3] and q.shape[1::2] == k.shape[1::2]):
+        raise ValueError(f"attention takes [s, b, h, d] tensors that fit, got {q.shape}, {k.shape}, {v.shape}")
     if q.shape[2] % k.shape[2]:
         raise ValueError(f"{q.shape[2]} query heads do not divide among {k.shape[2]} key-value heads")
     if documents is not None and (q.shape[1] != 1 or documents.total != tokens):
@@ -73,9 +69,7 @@ class FusedAttention(nn.Module):
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, block: Block, max_logits: MaxLogits | None
-    ) -> Tensor:
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, block: Block, max_logits: MaxLogits | None) -> Tensor:
         ctx.kernel, ctx.block = kernel_for(q, k, v, block), block
         with torch.autocast(q.device.type, enabled=False):
             out, lse, ctx.rng = ctx.kernel.forward(q, k, v, block)
@@ -86,6 +80,6 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, out, lse = ctx.saved_tensors
         return *ctx.kernel.backward(dout, q, k, v, ctx.block, Attended(out, lse, ctx.rng)), None, None

@@ -20,9 +20,7 @@ class MaxLogits:
     threshold: float = -torch.inf
 
     @classmethod
-    def empty(
-        cls, heads: int, threshold: float = -torch.inf, device: torch.device | str = "cpu"
-    ) -> "MaxLogits":
+    def empty(cls, heads: int, threshold: float = -torch.inf, device: torch.device | str = "cpu") -> "MaxLogits":
         return cls(torch.full((heads,), -torch.inf, device=device), threshold)
 
     def heads(self, start: int, count: int) -> "MaxLogits":

@@ -7,12 +7,10 @@ from torch import Tensor
 
 from yunmo_megatron.attention.block import Block
 
-_ROWS, _KEYS, _WIDTH = 64, 128, 64
+_ROWS, _KEYS, _WIDTH = 128, 64, 64
 
 
-def raise_max_logits(
-    values: Tensor, threshold: float, q: Tensor, k: Tensor, lse: Tensor, block: Block
-) -> None:
+def raise_max_logits(values: Tensor, threshold: float, q: Tensor, k: Tensor, lse: Tensor, block: Block) -> None:
     q, k = (t if t.stride(-1) == 1 else t.contiguous() for t in (q, k))
     tokens, batch, heads, width = q.shape
     _max_logits[triton.cdiv(tokens, _ROWS), heads, batch](
@@ -34,20 +32,19 @@ def raise_max_logits(
         ROWS=_ROWS,
         KEYS=_KEYS,
         WIDTH=_WIDTH,
+        num_stages=2,
     )
 
 
 @triton.jit(do_not_specialize=["queries", "keys"])
-def _max_logits(  # type: ignore[no-untyped-def]
-    values, q, k, lse, positions, q_token, q_batch, q_head, k_token, k_batch, k_head, queries, keys, scale, threshold,
-    HEADS_PER_GROUP: tl.constexpr, D: tl.constexpr, CAUSAL: tl.constexpr, PRECISION: tl.constexpr,
-    ROWS: tl.constexpr, KEYS: tl.constexpr, WIDTH: tl.constexpr,
-):  # fmt: skip
-    first_row, head, sample = (
-        tl.program_id(0) * ROWS,
-        tl.program_id(1).to(tl.int64),
-        tl.program_id(2).to(tl.int64),
-    )
+def _max_logits(
+    values: tl.tensor, q: tl.tensor, k: tl.tensor, lse: tl.tensor, positions: tl.tensor, q_token: tl.tensor,
+    q_batch: tl.tensor, q_head: tl.tensor, k_token: tl.tensor, k_batch: tl.tensor, k_head: tl.tensor,
+    queries: tl.tensor, keys: tl.tensor, scale: tl.tensor, threshold: tl.tensor, HEADS_PER_GROUP: tl.constexpr,
+    D: tl.constexpr, CAUSAL: tl.constexpr, PRECISION: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
+    first_row, head, sample = (tl.program_id(0) * ROWS, tl.program_id(1).to(tl.int64), tl.program_id(2).to(tl.int64))
     rows = first_row + tl.arange(0, ROWS)
     inside = rows < queries
     bound = tl.load(lse + (sample * tl.num_programs(1) + head) * queries + rows, inside, other=-float("inf"))
@@ -68,9 +65,7 @@ def _max_logits(  # type: ignore[no-untyped-def]
             for offset in tl.static_range(0, D, WIDTH):
                 d = offset + tl.arange(0, WIDTH)
                 left = tl.load(q_rows + d[None, :], inside[:, None] & (d[None, :] < D), other=0.0)
-                right = tl.load(
-                    k_columns + d[:, None], (columns[None, :] < end) & (d[:, None] < D), other=0.0
-                )
+                right = tl.load(k_columns + d[:, None], (columns[None, :] < end) & (d[:, None] < D), other=0.0)
                 logits = tl.dot(left, right, logits, input_precision=PRECISION)
             seen = (columns[None, :] >= first_key[:, None]) & (columns[None, :] < end)
             if CAUSAL:

@@ -48,11 +48,12 @@ def plan_runs(bounds: tuple[int, ...]) -> list[Run]:
 
 def forward(q: Tensor, k: Tensor, v: Tensor, block: Block) -> Attended:
     if count := _equal_documents(block):
-        part = cudnn.forward(*(_as_batch(t, count) for t in (q, k, v)), replace(block, documents=None))
+        q, k, v = (_as_batch(t, count) for t in (q, k, v))
+        part = cudnn.forward(q, k, v, replace(block, documents=None))
         return Attended(_as_packed(part.out), part.lse.transpose(0, 1).flatten(1)[None], part.rng)
     outs, lses, rngs = [], [], []
     for run, kernel, own in _calls(block):
-        part = kernel.forward(*(_rows(t, run) for t in (q, k, v)), own)
+        part = kernel.forward(_rows(q, run), _rows(k, run), _rows(v, run), own)
         outs.append(part.out[: run.stop - run.start])
         lses.append(part.lse[..., : run.stop - run.start])
         rngs.append(part.rng)
@@ -62,11 +63,8 @@ def forward(q: Tensor, k: Tensor, v: Tensor, block: Block) -> Attended:
 def backward(dout: Tensor, q: Tensor, k: Tensor, v: Tensor, block: Block, saved: Attended) -> Gradients:
     if count := _equal_documents(block):
         lse = saved.lse[0].unflatten(1, (count, -1)).transpose(0, 1)
-        dq, dk, dv = cudnn.backward(
-            *(_as_batch(t, count) for t in (dout, q, k, v)),
-            replace(block, documents=None),
-            Attended(_as_batch(saved.out, count), lse, saved.rng),
-        )
+        dout, q, k, v, out = (_as_batch(t, count) for t in (dout, q, k, v, saved.out))
+        dq, dk, dv = cudnn.backward(dout, q, k, v, replace(block, documents=None), Attended(out, lse, saved.rng))
         return _as_packed(dq), _as_packed(dk), _as_packed(dv)
     parts = []
     for (run, kernel, own), rng in zip(_calls(block), saved.rng, strict=True):
@@ -74,9 +72,8 @@ def backward(dout: Tensor, q: Tensor, k: Tensor, v: Tensor, block: Block, saved:
         lse = saved.lse[..., run.start : run.stop]
         if run.stretched:
             lse = F.pad(lse, (0, run.stretched - tokens), value=_NO_WEIGHT)
-        gradients = kernel.backward(
-            *(_rows(t, run) for t in (dout, q, k, v)), own, Attended(_rows(saved.out, run), lse, rng)
-        )
+        douts, queries, keys, values, outs = (_rows(t, run) for t in (dout, q, k, v, saved.out))
+        gradients = kernel.backward(douts, queries, keys, values, own, Attended(outs, lse, rng))
         parts.append([gradient[:tokens] for gradient in gradients])
     dq, dk, dv = (_join(list(pieces), 0) for pieces in zip(*parts, strict=True))
     return dq, dk, dv

@@ -30,12 +30,7 @@ class RingAttention(nn.Module):
     """
 
     def __init__(
-        self,
-        group: dist.ProcessGroup,
-        *,
-        scale: float | None = None,
-        dropout: float = 0.0,
-        adaptive: bool = False,
+        self, group: dist.ProcessGroup, *, scale: float | None = None, dropout: float = 0.0, adaptive: bool = False
     ) -> None:
         super().__init__()
         self.group, self.scale, self.dropout, self.adaptive = group, scale, dropout, adaptive
@@ -148,9 +143,7 @@ def _locate(tokens: range, held: Sequence[range]) -> slice:
 
 class _RingAttention(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, ring: _Ring, max_logits: MaxLogits | None
-    ) -> Tensor:
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, ring: _Ring, max_logits: MaxLogits | None) -> Tensor:
         wide = torch.promote_types(q.dtype, torch.float32)
         out = q.new_zeros((*q.shape[:3], v.shape[-1]), dtype=wide)
         lse = q.new_full((q.shape[1], q.shape[2], len(q)), -torch.inf, dtype=wide)
@@ -171,7 +164,7 @@ class _RingAttention(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, out, lse = ctx.saved_tensors
         ring, calls, widths = ctx.ring, iter(ctx.calls), [k.shape[-1], v.shape[-1]]
         dq = torch.zeros_like(q, dtype=lse.dtype)

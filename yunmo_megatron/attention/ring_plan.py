@@ -34,9 +34,7 @@ def plan_tiles(documents: Documents, query_rank: int, key_rank: int, ranks: int)
     return tiles
 
 
-def plan_transfer(
-    documents: Documents, query_rank: int, key_rank: int, ranks: int, adaptive: bool
-) -> list[range]:
+def plan_transfer(documents: Documents, query_rank: int, key_rank: int, ranks: int, adaptive: bool) -> list[range]:
     """The stretches of `key_rank`'s keys that go to `query_rank`, in order.
 
     Adaptive: only those that some tile uses. Otherwise all that the causal mask alone would allow.

@@ -67,7 +67,7 @@ class UlyssesAttention(nn.Module):
             return scatter_sequence([tensor], self.group, order)
 
         max_logits, share = kwargs.get("max_logits"), heads // shares
-        arriving, leaving, outputs = gather(inputs[0]), None, []
+        arriving, leaving, outputs = gather(inputs[0]), None, list[Tensor]()
         for index in range(rounds):
             current = arriving
             if index + 1 < rounds:

@@ -23,11 +23,7 @@ def on_when(patch: Patch) -> str:
         return "a GPU is visible" if patch.device == "cuda" else "by default"
     if patch.enabled_by and patch.engine_off:
         switch = f"engine.{next(iter(patch.engine_off))}"
-        return (
-            f"{switch} (the default)"
-            if patch.enabled_by(TrainingEngineConfig())
-            else f"named, or {switch} > 0"
-        )
+        return f"{switch} (the default)" if patch.enabled_by(TrainingEngineConfig()) else f"named, or {switch} > 0"
     return "named, or no GPU is visible and the recipe allows it" if patch.device == "cpu" else "named"
 
 
@@ -40,17 +36,14 @@ def describe(patch: Patch) -> dict[str, Any]:
         "conflicts": list(patch.conflicts),
         "order": patch.order,
         "supports": dict(patch.supports),
-        "options": {
-            name: {"default": own.default, "summary": own.summary} for name, own in patch.options.items()
-        },
+        "options": {name: {"default": own.default, "summary": own.summary} for name, own in patch.options.items()},
     }
 
 
 def patches(args: Namespace) -> None:
     catalog = Catalog.installed()
     broken = [
-        {"name": name, "summary": f"Does not load: {why}", "on_when": "never"}
-        for name, why in catalog.broken.items()
+        {"name": name, "summary": f"Does not load: {why}", "on_when": "never"} for name, why in catalog.broken.items()
     ]
     rows = [*map(describe, catalog), *broken]
     if args.json:
@@ -107,13 +100,8 @@ def doctor(args: Namespace) -> int:
 
         for index in range(torch.cuda.device_count()):
             card = torch.cuda.get_device_properties(index)
-            print(
-                f"GPU {index}: {card.name}, {card.total_memory / 2**30:.0f} GiB, sm{card.major}{card.minor}"
-            )
-        print(
-            "" if torch.cuda.device_count() else "No GPU is visible; the tiny recipes run on CPU.\n",
-            flush=True,
-        )
+            print(f"GPU {index}: {card.name}, {card.total_memory / 2**30:.0f} GiB, sm{card.major}{card.minor}")
+        print("" if torch.cuda.device_count() else "No GPU is visible; the tiny recipes run on CPU.\n", flush=True)
         problems = {patch.name: check(patch) for patch in catalog}
     problems |= {name: [f"does not load: {reason}"] for name, reason in catalog.broken.items()}
     for name, found in problems.items():

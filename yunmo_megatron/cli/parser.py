@@ -17,9 +17,7 @@ class _Parser(ArgumentParser):
 
 def parse_command_line(argv: list[str]) -> Namespace:
     """`args.handler` names the module and function; `args.flags` holds the words that are Megatron's."""
-    parser = _Parser(
-        prog="yunmo", description="Named patches for an unmodified megatron-core.", allow_abbrev=False
-    )
+    parser = _Parser(prog="yunmo", description="Named patches for an unmodified megatron-core.", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"yunmo {metadata.version('yunmo-megatron')}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
@@ -41,28 +39,18 @@ def parse_command_line(argv: list[str]) -> Namespace:
             own.add_argument("script", type=Path)
             own.add_argument("arguments", nargs=REMAINDER)
         elif name == "plan":
-            own.add_argument(
-                "--device", choices=["cpu", "cuda", "gpu"], help="plan for this, whatever is here"
-            )
+            own.add_argument("--device", choices=["cpu", "cuda", "gpu"], help="plan for this, whatever is here")
             own.add_argument(
                 "--world-size", type=int, metavar="N", help="ranks; by default the fewest that fit the layout"
             )
-            own.add_argument(
-                "--device-memory-gib", type=float, default=79.0, metavar="GIB", help="of one GPU (79)"
-            )
+            own.add_argument("--device-memory-gib", type=float, default=79.0, metavar="GIB", help="of one GPU (79)")
             own.add_argument("--json", action="store_true")
         elif name == "tune":
-            own.add_argument(
-                "--output", type=Path, metavar="FILE", help="by default the cache, where runs find it"
-            )
-            own.add_argument(
-                "--missing-only", action="store_true", help="tune only kernels that have no preset"
-            )
+            own.add_argument("--output", type=Path, metavar="FILE", help="by default the cache, where runs find it")
+            own.add_argument("--missing-only", action="store_true", help="tune only kernels that have no preset")
 
     command("patches", "inspecting", "List the installed patches").add_argument("--json", action="store_true")
-    command("explain", "inspecting", "Show a patch's options, targets and source changes").add_argument(
-        "name"
-    )
+    command("explain", "inspecting", "Show a patch's options, targets and source changes").add_argument("name")
     command("doctor", "inspecting", "Check versions, devices and every patch's targets")
 
     own = command("prepare", "preparing", "Tokenize text, JSON Lines or Parquet into a Megatron dataset")
@@ -102,22 +90,12 @@ def _add_recipe_flags(parser: ArgumentParser, *, trains: bool) -> None:
     parser.add_argument("--patch", action="append", default=[], metavar="A,B", help="switch patches on")
     parser.add_argument("--no-patch", action="append", default=[], metavar="A,B", help="switch patches off")
     parser.add_argument(
-        "--set",
-        action="append",
-        default=[],
-        metavar="SECTION.KEY=VALUE",
-        help="of engine, model, megatron or a patch",
+        "--set", action="append", default=[], metavar="SECTION.KEY=VALUE", help="of engine, model, megatron or a patch"
     )
     parser.add_argument("--metrics", type=Path, metavar="FILE", help="append one JSON object a step")
     if trains:
-        parser.add_argument(
-            "--log-dir", type=Path, metavar="DIR", help="for Megatron's output (yunmo-logs/TIME)"
-        )
+        parser.add_argument("--log-dir", type=Path, metavar="DIR", help="for Megatron's output (yunmo-logs/TIME)")
         parser.add_argument("--verbose", action="store_true", help="leave Megatron's output in the terminal")
         parser.add_argument(
-            "--allow-change",
-            action="append",
-            default=[],
-            metavar="A,B|all",
-            help="resume although these differ",
+            "--allow-change", action="append", default=[], metavar="A,B|all", help="resume although these differ"
         )

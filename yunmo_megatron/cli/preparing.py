@@ -17,16 +17,12 @@ _SKIPS_SHOWN = 10
 
 def prepare(args: Namespace) -> None:
     if args.output.suffix in (".bin", ".idx") or args.output.name in ("", ".."):
-        raise ConfigError(
-            f"--output is the dataset's name without an ending, such as data/corpus; got {args.output}."
-        )
+        raise ConfigError(f"--output is the dataset's name without an ending, such as data/corpus; got {args.output}.")
     if not 1 <= args.max_record_mib <= 2000:
         raise ConfigError(f"--max-record-mib must be from 1 to 2000, got {args.max_record_mib}.")
     files, console, skipped = find_files(args.inputs, args.output), make_console(sys.stderr), 0
     tokenizer = load_tokenizer(args.tokenizer)
-    signal.signal(
-        signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM)
-    )  # so that the partial output goes
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # so that the partial output goes
 
     def reject(problem: str) -> None:
         nonlocal skipped
@@ -55,7 +51,5 @@ def prepare(args: Namespace) -> None:
             )
         except OSError as error:
             raise ConfigError(f"Cannot write {args.output}: {error.strerror}. Nothing was written.") from None
-    print(
-        f"{documents:,} documents and {tokens:,} tokens written to {args.output}.bin and .idx; {skipped:,} skipped."
-    )
+    print(f"{documents:,} documents and {tokens:,} tokens written to {args.output}.bin and .idx; {skipped:,} skipped.")
     print(f"Train on them with --data-path {args.output}")

@@ -29,9 +29,7 @@ def report(args: Namespace) -> None:
         if not losses:
             raise ConfigError(f"{name} holds no step with a loss.")
         speed = statistics.median(record.get("tokens_per_second") or 0 for record in records)
-        print(
-            f"{name}: {len(records)} steps, loss {losses[0]:.4f} -> {losses[-1]:.4f}, median {speed:,.0f} tokens/s"
-        )
+        print(f"{name}: {len(records)} steps, loss {losses[0]:.4f} -> {losses[-1]:.4f}, median {speed:,.0f} tokens/s")
     keys = [key for key in _PANELS if any(key in record for records in runs.values() for record in records)]
     rows = math.ceil(len(keys) / 2)
     figure = Figure(figsize=(11, 3 * rows), layout="constrained")
@@ -39,9 +37,7 @@ def report(args: Namespace) -> None:
         axes = figure.add_subplot(rows, 2, index, title=_PANELS[key], xlabel="step")
         for name, records in runs.items():
             points = [record for record in records if isinstance(record.get(key), int | float)]
-            axes.plot(
-                [point["step"] for point in points], [point[key] for point in points], label=name, linewidth=1
-            )
+            axes.plot([point["step"] for point in points], [point[key] for point in points], label=name, linewidth=1)
         axes.grid(alpha=0.3)
     figure.axes[0].legend()
     try:

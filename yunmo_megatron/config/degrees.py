@@ -21,11 +21,7 @@ def ulysses_degree(options: Mapping[str, Any], ranks: int, heads: int) -> int:
         return ranks
     sizes = [size for size in range(1, ranks + 1) if ranks % size == 0]
     if degree == 0:
-        fitting = [
-            size
-            for size in sizes
-            if size <= _RANKS_IN_A_NODE and heads % (size * options["head_groups"]) == 0
-        ]
+        fitting = [size for size in sizes if size <= _RANKS_IN_A_NODE and heads % (size * options["head_groups"]) == 0]
         return max(fitting, default=1)
     if degree not in sizes:
         raise ConfigError(

@@ -31,9 +31,7 @@ class TrainingEngineConfig:
         for field in fields(self):
             value, expected = getattr(self, field.name), type(field.default)
             if type(value) is not expected:
-                raise TypeError(
-                    f"{field.name} must be {expected.__name__}, not {type(value).__name__} ({value!r})"
-                )
+                raise TypeError(f"{field.name} must be {expected.__name__}, not {type(value).__name__} ({value!r})")
         for name in ("feed_forward_chunk_tokens", "recurrent_segment_tokens"):
             if getattr(self, name) < 0:
                 raise ValueError(f"{name} must not be negative, got {getattr(self, name)}; 0 turns it off")
@@ -55,9 +53,7 @@ class TrainingEngineConfig:
                 f"activation_checkpoint_mode must be 'non_reentrant', got {self.activation_checkpoint_mode!r}"
             )
         if self.cross_entropy_backend not in ("liger", "pytorch"):
-            raise ValueError(
-                f"cross_entropy_backend must be 'liger' or 'pytorch', got {self.cross_entropy_backend!r}"
-            )
+            raise ValueError(f"cross_entropy_backend must be 'liger' or 'pytorch', got {self.cross_entropy_backend!r}")
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)

@@ -9,9 +9,7 @@ def parse_lengths(text: str) -> dict[int, int]:
     for item in text.split(",") if text else []:
         match = re.fullmatch(r"\s*([1-9][0-9]*):([1-9][0-9]*)\s*", item)
         if not match or int(match[1]) <= max(schedule, default=0):
-            raise ValueError(
-                f"'{item}' is not STEP:TOKENS with a later step than the last, as in 1:1024,500:4096"
-            )
+            raise ValueError(f"'{item}' is not STEP:TOKENS with a later step than the last, as in 1:1024,500:4096")
         schedule[int(match[1])] = int(match[2])
     return schedule
 

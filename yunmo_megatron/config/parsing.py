@@ -37,9 +37,7 @@ def parse_scalar(text: str) -> Any:
     if len(text) > 64 or not _NUMBER.fullmatch(text):
         return text
     if re.fullmatch(r"[-+]?0[0-9_]+", text):
-        raise ValueError(
-            f"'{text}' may be decimal or octal. Drop the leading zero, or quote it if it is text"
-        )
+        raise ValueError(f"'{text}' may be decimal or octal. Drop the leading zero, or quote it if it is text")
     return float(text) if re.search(r"[.eE]", text) else int(text)
 
 
@@ -63,21 +61,15 @@ def load_yaml(path: Path) -> Any:
         text = raw.decode(encoding_of(raw))
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
-        raise ConfigError(
-            f"{path}, line {line}: this is not UTF-8 or UTF-16 text. Save it as UTF-8."
-        ) from None
+        raise ConfigError(f"{path}, line {line}: this is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
     # Tabs may indent JSON, and trail any line; YAML's scanner takes neither.
     text = re.sub(r"\r\n?", "\n", text)
-    text = (
-        text.replace("\t", " ")
-        if text.lstrip().startswith("{")
-        else re.sub(r"(?m)(?<![ \t])[ \t]+$", "", text)
-    )
+    text = text.replace("\t", " ") if text.lstrip().startswith("{") else re.sub(r"(?m)(?<![ \t])[ \t]+$", "", text)
     reader = _Reader(text)
     try:
         return reader.document()
     except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else reader.line
+        line = getattr(error.problem_mark, "line", reader.line - 1) + 1
         hint = " Indent with spaces, not tabs." if "\\t" in str(error.problem) else ""
         hint = " Quote a value that begins with * or &." if "alias" in str(error.context) else hint
         raise ConfigError(f"{path}, line {line}: {error.problem}.{hint}") from None
@@ -140,9 +132,7 @@ class _Reader:
                 raise ValueError("a key must be a plain name")
             key = event.value.lstrip("-").replace("_", "-")
             if key in section:
-                raise ValueError(
-                    f"'{event.value}' is repeated; it is already set on line {section.lines[key]}"
-                )
+                raise ValueError(f"'{event.value}' is repeated; it is already set on line {section.lines[key]}")
             section.lines[key] = self.line
             section[key] = self._value(self._next(), depth + 1)
         return section

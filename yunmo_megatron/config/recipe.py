@@ -66,13 +66,9 @@ def _find(name: str, extended_by: Path | None) -> Path:
 def _read(path: Path) -> tuple[Recipe, str | None]:
     def entries(parent: Any, what: str, line: int) -> Iterable[tuple[str, Any, str, int]]:
         if parent is not None and not isinstance(parent, Section):
-            raise ConfigError(
-                f"{path}, line {line}: {what} must be a mapping of `name: value`, not {parent!r:.60}."
-            )
-        return [
-            (key, value, f"{path}, line {parent.lines[key]}", parent.lines[key])
-            for key, value in (parent or {}).items()
-        ]
+            raise ConfigError(f"{path}, line {line}: {what} must be a mapping of `name: value`, not {parent!r:.60}.")
+        lines = parent.lines if parent else {}
+        return [(key, value, f"{path}, line {lines[key]}", lines[key]) for key, value in (parent or {}).items()]
 
     recipe, extends = Recipe(), None
     for section, content, place, line in entries(load_yaml(path), "a recipe", 1):
@@ -87,11 +83,7 @@ def _read(path: Path) -> tuple[Recipe, str | None]:
                 raise ConfigError(f"{place}: extends takes one recipe's name or file, not {content!r:.60}.")
             extends = content
             continue
-        if (
-            section == "patches"
-            and isinstance(content, list)
-            and all(isinstance(name, str) for name in content)
-        ):
+        if section == "patches" and isinstance(content, list) and all(isinstance(name, str) for name in content):
             recipe.switches.update(dict.fromkeys((name.replace("_", "-") for name in content), "on"))
             continue
         for key, value, place, key_line in entries(content, section, line):
@@ -120,31 +112,23 @@ def _set(recipe: Recipe, section: str, key: str, value: Any, place: str) -> None
     recipe.places[f"{section}.{key}"] = place
 
 
-def command_line_recipe(
-    on: Sequence[str], off: Sequence[str], settings: Sequence[str], flags: Sequence[str]
-) -> Recipe:
+def command_line_recipe(on: Sequence[str], off: Sequence[str], settings: Sequence[str], flags: Sequence[str]) -> Recipe:
     """From the values of `--patch`, `--no-patch` and `--set`, and the words that are left for Megatron."""
     recipe = Recipe()
     switches: tuple[tuple[Switch, Sequence[str]], ...] = ("on", on), ("off", off)
     for switch, lists in switches:
-        for name in filter(
-            None, (name.strip().replace("_", "-") for names in lists for name in names.split(","))
-        ):
+        for name in filter(None, (name.strip().replace("_", "-") for names in lists for name in names.split(","))):
             if recipe.switches.setdefault(name, switch) != switch:
                 raise ConfigError(f"Patch '{name}' is switched both on and off. Drop one of the two.")
     for setting in settings:
         path, equals, text = setting.partition("=")
         section, _, key = path.strip().partition(".")
         if not (equals and section and key):
-            raise ConfigError(
-                f"--set takes SECTION.KEY=VALUE, as in muonclip.qk_clip_tau=50, not '{setting}'."
-            )
+            raise ConfigError(f"--set takes SECTION.KEY=VALUE, as in muonclip.qk_clip_tau=50, not '{setting}'.")
         try:
             _set(recipe, section, key, parse_value(text), "--set")
         except ValueError as error:
-            raise (
-                error if isinstance(error, ConfigError) else ConfigError(f"--set {setting}: {error}.")
-            ) from None
+            raise (error if isinstance(error, ConfigError) else ConfigError(f"--set {setting}: {error}.")) from None
     flag = None
     for word in flags:
         if word.startswith("--"):
@@ -155,7 +139,5 @@ def command_line_recipe(
         elif flag is None:
             raise ConfigError(f"'{word}' follows no flag. A recipe is given as --recipe {word}.")
         else:
-            recipe.megatron[flag] = (
-                [word] if recipe.megatron[flag] is True else [*recipe.megatron[flag], word]
-            )
+            recipe.megatron[flag] = [word] if recipe.megatron[flag] is True else [*recipe.megatron[flag], word]
     return recipe

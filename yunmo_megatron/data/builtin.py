@@ -13,16 +13,7 @@ from yunmo_megatron.data.tokenizers import load_tokenizer
 from yunmo_megatron.errors import ConfigError
 
 # Absent from some builds, or not the library's own text. `encodings` is mostly tables.
-_LEFT_OUT = (
-    "site-packages",
-    "dist-packages",
-    "test",
-    "idlelib",
-    "tkinter",
-    "turtledemo",
-    "lib2to3",
-    "ensurepip",
-)
+_LEFT_OUT = ("site-packages", "dist-packages", "test", "idlelib", "tkinter", "turtledemo", "lib2to3", "ensurepip")
 _LEFT_OUT_PREFIXES = ("config-", "_sysconfigdata", "sitecustomize", "encodings", "pydoc_data", "__pycache__")
 
 

@@ -32,9 +32,7 @@ def check_dataset(prefix: Path) -> None:
     index, data = Path(f"{prefix}.idx"), Path(f"{prefix}.bin")
     for path in (index, data):
         if not path.is_file():
-            raise ConfigError(
-                f"{path} does not exist. `yunmo prepare TEXT... --output {prefix}` makes a dataset."
-            )
+            raise ConfigError(f"{path} does not exist. `yunmo prepare TEXT... --output {prefix}` makes a dataset.")
     with index.open("rb") as file:
         magic, _, code, sequences, edges = _HEADER.unpack(file.read(_HEADER.size).ljust(_HEADER.size, b"\0"))
         if (
@@ -48,9 +46,7 @@ def check_dataset(prefix: Path) -> None:
         (length,) = struct.unpack("<i", os.pread(file.fileno(), 4, _HEADER.size + 4 * (sequences - 1)))
         (offset,) = struct.unpack("<q", os.pread(file.fileno(), 8, _HEADER.size + 12 * sequences - 8))
     if (size := data.stat().st_size) < (needed := offset + length * _TOKEN_BYTES[code]):
-        raise ConfigError(
-            f"{data} has {size} bytes, and its index needs {needed}. Copy or prepare the dataset again."
-        )
+        raise ConfigError(f"{data} has {size} bytes, and its index needs {needed}. Copy or prepare the dataset again.")
 
 
 def read_description(prefix: Path) -> dict[str, Any] | None:
@@ -61,9 +57,7 @@ def read_description(prefix: Path) -> dict[str, Any] | None:
     try:
         description = json.loads(path.read_bytes())
         if description["format"] != DATASET_FORMAT:
-            raise ValueError(
-                f"its format is {description['format']}, and this release reads {DATASET_FORMAT}"
-            )
+            raise ValueError(f"its format is {description['format']}, and this release reads {DATASET_FORMAT}")
         record = {key: description["tokenizer"][key] for key in ("name", "fingerprint", "vocab_size", "eod")}
     except (ValueError, KeyError, TypeError) as error:
         raise ConfigError(f"Cannot read {path}: {error!r}. Prepare the dataset again.") from None

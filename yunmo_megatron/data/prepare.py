@@ -18,10 +18,7 @@ _BATCHES_IN_FLIGHT = 2
 def write_dataset(documents: Iterable[str], prefix: Path, tokenizer: Tokenizer) -> tuple[int, int]:
     """Returns the numbers of documents and tokens."""
     record = tokenizer.record()
-    with (
-        dataset_writer(prefix, record["vocab_size"]) as writer,
-        ThreadPoolExecutor(_BATCHES_IN_FLIGHT) as pool,
-    ):
+    with dataset_writer(prefix, record["vocab_size"]) as writer, ThreadPoolExecutor(_BATCHES_IN_FLIGHT) as pool:
         pending: deque[Future[Encoded]] = deque()
         for batch in _batches(documents):
             pending.append(pool.submit(tokenizer.encode, batch))

@@ -21,7 +21,7 @@ MAX_RECORD_MIB = 64
 _COMPRESSED = (".gz", ".gzip", ".zst", ".zstd")
 _JSON = (".jsonl", ".ndjson", ".json")
 _UNDECODED = re.compile("[\ud800-\udfff]")
-codecs.register_error("yunmo_mark", lambda error: ("\udc80", error.end))  # type: ignore[attr-defined]
+codecs.register_error("yunmo_mark", lambda error: ("\udc80", error.end))
 
 
 class BadRecord(Exception):
@@ -45,9 +45,7 @@ class Reader:
             with path.open("rb") as file, ExitStack() as stack:
                 yield from filter(str.strip, self._records(path, _Counted(file, self.advance), stack))
         except (OSError, EOFError, zlib.error, zstandard.ZstdError) as error:
-            raise ConfigError(
-                f"Cannot read {path}: {error}. If it is cut short or damaged, fetch it again."
-            ) from None
+            raise ConfigError(f"Cannot read {path}: {error}. If it is cut short or damaged, fetch it again.") from None
 
     def _records(self, path: Path, counted: io.RawIOBase, stack: ExitStack) -> Iterator[str]:
         stream: Any = io.BufferedReader(counted, 1 << 20)
@@ -79,15 +77,11 @@ class Reader:
             yield self._checked(whole, " Use --by-line, or split the file.")
         except BadRecord as problem:
             damage = _UNDECODED.search(whole) or re.search("\0", whole)
-            self.reject(
-                f"{path}, line {whole.count('\n', 0, damage.start() if damage else 0) + 1}: {problem}"
-            )
+            self.reject(f"{path}, line {whole.count('\n', 0, damage.start() if damage else 0) + 1}: {problem}")
 
     def _checked(self, text: str, hint: str = "") -> str:
         if len(text) > self.max_record_mib << 20:
-            raise BadRecord(
-                f"the record is over the limit of {self.max_record_mib} MiB (--max-record-mib).{hint}"
-            )
+            raise BadRecord(f"the record is over the limit of {self.max_record_mib} MiB (--max-record-mib).{hint}")
         if "\0" in text:
             raise BadRecord("it holds zero bytes, so it is not text.")
         if not text.isascii() and _UNDECODED.search(text):
@@ -101,15 +95,11 @@ class Reader:
             record = json.loads(line)
         except (ValueError, RecursionError) as error:
             whole_file = " JSON Lines has one whole object on each line." * (number == 1)
-            raise BadRecord(
-                f"not valid JSON ({getattr(error, 'msg', 'too deep or too long')}).{whole_file}"
-            ) from None
+            raise BadRecord(f"not valid JSON ({getattr(error, 'msg', 'too deep or too long')}).{whole_file}") from None
         if not isinstance(record, dict):
             raise BadRecord(f"a {type(record).__name__}, where JSON Lines has one object on each line.")
         if self.text_key not in record:
-            raise BadRecord(
-                f"no key '{self.text_key}'. {suggest(self.text_key, record)} Name it with --text-key."
-            )
+            raise BadRecord(f"no key '{self.text_key}'. {suggest(self.text_key, record)} Name it with --text-key.")
         text = self._text(record[self.text_key])
         if not text.isascii() and _UNDECODED.search(text):
             raise BadRecord("its text has half of a \\u surrogate pair, which is no character.")
@@ -117,9 +107,7 @@ class Reader:
 
     def _text(self, value: Any) -> str:
         if not isinstance(value, str):
-            raise BadRecord(
-                f"'{self.text_key}' is {'null' if value is None else type(value).__name__}, not text."
-            )
+            raise BadRecord(f"'{self.text_key}' is {'null' if value is None else type(value).__name__}, not text.")
         return value
 
     def _parquet(self, path: Path) -> Iterator[str]:
@@ -133,9 +121,7 @@ class Reader:
                         f"{path} has no column '{self.text_key}'. {suggest(self.text_key, names)} Name it with --text-key."
                     )
                 batches = file.iter_batches(256, columns=[self.text_key])
-                for row, value in enumerate(
-                    (value for batch in batches for value in batch[0].to_pylist()), 1
-                ):
+                for row, value in enumerate((value for batch in batches for value in batch[0].to_pylist()), 1):
                     try:
                         if len(self._text(value)) > self.max_record_mib << 20:
                             self._checked(value)
@@ -154,9 +140,7 @@ def find_files(inputs: Sequence[Path], output: Path) -> list[Path]:
         if not path.exists():
             raise ConfigError(f"{path} does not exist.")
         found = (base / name for base, _, names in path.walk(follow_symlinks=True) for name in names)
-        visible = (
-            file for file in found if not any(part.startswith(".") for part in file.relative_to(path).parts)
-        )
+        visible = (file for file in found if not any(part.startswith(".") for part in file.relative_to(path).parts))
         inside = (file for file in visible if not any(file.resolve().is_relative_to(ours) for ours in own))
         files += sorted(inside) if path.is_dir() else [path]
     return files
@@ -188,10 +172,7 @@ class _Zstandard(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         while not self.ready:
-            block, self.leftover = (
-                self.leftover or self.source.read(1 << 12),
-                b"",
-            )  # small: it may grow 30,000-fold
+            block, self.leftover = (self.leftover or self.source.read(1 << 12), b"")  # small: it may grow 30,000-fold
             if not block:
                 if self.frame is not None:
                     raise EOFError("it ends in the middle of a zstd frame")

@@ -44,9 +44,7 @@ class ByteTokenizer:
         from tokenizers import Tokenizer, decoders, models
         from transformers import PreTrainedTokenizerFast
 
-        backend = Tokenizer(
-            models.BPE({f"<0x{byte:02X}>": byte for byte in range(256)}, [], byte_fallback=True)
-        )
+        backend = Tokenizer(models.BPE({f"<0x{byte:02X}>": byte for byte in range(256)}, [], byte_fallback=True))
         backend.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
         PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|endoftext|>").save_pretrained(folder)
 
@@ -74,9 +72,7 @@ class HuggingFaceTokenizer:
     def record(self) -> dict[str, Any]:
         vocabulary = self.tokenizer.get_vocab()
         probe = self.tokenizer(" Fingerprint:\tIt's 12345 été,\n\n  你好!")["input_ids"]
-        fingerprint = hashlib.sha256(
-            json.dumps([sorted(vocabulary.items()), probe, self.eod]).encode()
-        ).hexdigest()
+        fingerprint = hashlib.sha256(json.dumps([sorted(vocabulary.items()), probe, self.eod]).encode()).hexdigest()
         if vocabulary == {f"<0x{byte:02X}>": byte for byte in range(256)} | {"<|endoftext|>": 256}:
             fingerprint = "bytes"  # the byte tokenizer, as an exported model carries it
         size = max(vocabulary.values()) + 1

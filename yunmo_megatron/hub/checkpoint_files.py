@@ -19,9 +19,7 @@ class CheckpointReader:
             metadata = FileSystemReader(checkpoint).read_metadata()
         entries = metadata.state_dict_metadata
         self.checkpoint = checkpoint
-        self._tensors = {
-            key: entry for key, entry in entries.items() if isinstance(entry, TensorStorageMetadata)
-        }
+        self._tensors = {key: entry for key, entry in entries.items() if isinstance(entry, TensorStorageMetadata)}
         self._places = {(index.fqn, index.offset): place for index, place in metadata.storage_data.items()}
         self.shapes = {key: tuple(entry.size) for key, entry in self._tensors.items()}
 
@@ -35,9 +33,7 @@ class CheckpointReader:
                 place = self._places[key, chunk.offsets]
                 with (self.checkpoint / place.relative_path).open("rb") as file:
                     file.seek(place.offset)
-                    part = torch.load(
-                        io.BytesIO(file.read(place.length)), map_location="cpu", weights_only=True
-                    )
+                    part = torch.load(io.BytesIO(file.read(place.length)), map_location="cpu", weights_only=True)
                 region = tuple(
                     slice(start, start + size) for start, size in zip(chunk.offsets, chunk.sizes, strict=True)
                 )

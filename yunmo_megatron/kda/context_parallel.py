@@ -17,15 +17,11 @@ from yunmo_megatron.sequence import Documents, gather_sequence, scatter_sequence
 from yunmo_megatron.sequence.zigzag import zigzag_order
 
 
-def headwise(
-    layer: KdaLayer, x: Tensor, group: dist.ProcessGroup, documents: Documents | None = None
-) -> Tensor:
+def headwise(layer: KdaLayer, x: Tensor, group: dist.ProcessGroup, documents: Documents | None = None) -> Tensor:
     """Trade tokens for heads around the convolution and the delta rule: one all-to-all each way."""
     ranks, rank, w = group.size(), group.rank(), layer.weights
     if len(w.A_log) % ranks:
-        raise ValueError(
-            f"{len(w.A_log)} KDA heads do not divide among {ranks} ranks; use the chunk-wise form"
-        )
+        raise ValueError(f"{len(w.A_log)} KDA heads do not divide among {ranks} ranks; use the chunk-wise form")
     order = zigzag_order(x.shape[1] * ranks, ranks, x.device, documents)
     parts = layer.project(x)
     sent = [part.transpose(0, 1).unflatten(2, (ranks, -1)) for part in parts[:5]]
@@ -38,9 +34,7 @@ def headwise(
     return layer.output(out.flatten(2, 3).transpose(0, 1), parts.gate)
 
 
-def chunkwise(
-    layer: KdaLayer, x: Tensor, group: dist.ProcessGroup, documents: Documents | None = None
-) -> Tensor:
+def chunkwise(layer: KdaLayer, x: Tensor, group: dist.ProcessGroup, documents: Documents | None = None) -> Tensor:
     """Keep the tokens, and pass the state from chunk to chunk. Any number of ranks works.
 
     No rank waits for the one before. A chunk's outputs and final state are affine in the state that enters it,
@@ -63,9 +57,7 @@ def chunkwise(
         qkv = layer.convolve(parts[:3], reach, keep=len(chunk))
         resumes = whole.around(chunk.start)[0] < chunk.start
         parts = parts._replace(q=qkv[0], k=qkv[1], v=qkv[2])
-        results.append(
-            (*_affine_maps(layer, parts, whole.window(chunk.start, chunk.stop), resumes), parts.gate)
-        )
+        results.append((*_affine_maps(layer, parts, whole.window(chunk.start, chunk.stop), resumes), parts.gate))
 
     maps = _gather_chunks([state_map for _, _, state_map, _ in results], group)
     width = parts.v.shape[-1]
@@ -75,9 +67,7 @@ def chunkwise(
     outs = []
     for index, (pieces, readout, _, gate) in zip(indices, results, strict=True):
         if readout is not None:
-            pieces[0] = pieces[0] + torch.einsum(
-                "bshk,bhkv->bshv", readout, entering[index].to(readout.dtype)
-            )
+            pieces[0] = pieces[0] + torch.einsum("bshk,bhkv->bshv", readout, entering[index].to(readout.dtype))
         outs.append(layer.output(torch.cat(pieces, dim=1), gate))
     # A rank whose chunks all open a document must still join the gather's backward pass.
     return _Tie.apply(torch.cat(outs, dim=1), maps[0])
@@ -130,7 +120,7 @@ class _AllGather(torch.autograd.Function):
         return gathered
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         own = gradient.new_empty(gradient.shape[1:])
         dist.reduce_scatter_tensor(own.view(-1), gradient.contiguous().view(-1), group=ctx.group)
         return own, None
@@ -145,5 +135,5 @@ class _Tie(torch.autograd.Function):
         return tensor.view_as(tensor)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
         return gradient, ctx.zeros

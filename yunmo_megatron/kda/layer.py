@@ -68,9 +68,7 @@ class KdaLayer:
         """The same, with a working set of one segment. A cut passes on the state and the convolution's tail."""
         whole = documents or Documents((0, x.shape[1]))
 
-        def step(
-            segment: Segment, inputs: Tensors, carried: Tensors, weights: Tensors
-        ) -> tuple[Tensors, Tensors]:
+        def step(segment: Segment, inputs: Tensors, carried: Tensors, weights: Tensors) -> tuple[Tensors, Tensors]:
             layer, own = replace(self, weights=KdaWeights(*weights), kernel=None), inputs[0]
             window = whole.window(segment.start, segment.stop)
             state, tail = carried if segment.resumes else (None, None)
@@ -106,9 +104,7 @@ class KdaLayer:
             (decay,), (gate,) = project(narrow_decay, [w.f_b_proj]), project(narrow_gate, [w.g_b_proj])
         return Projected(*(part.unflatten(-1, (heads, -1)) for part in (q, k, v, decay, beta, gate)))
 
-    def convolve(
-        self, qkv: Sequence[Tensor], documents: Documents | None, keep: int | None = None
-    ) -> list[Tensor]:
+    def convolve(self, qkv: Sequence[Tensor], documents: Documents | None, keep: int | None = None) -> list[Tensor]:
         """The short convolution and SiLU. `keep` drops all but that many tokens at the end."""
         convolution, packing = kernels_for(qkv[0]).causal_conv1d, document_arguments(documents, qkv[0].device)
         outs = [

@@ -23,9 +23,7 @@ def refuse_unsupported(function: str, arguments: dict[str, Any]) -> None:
         if name not in known:
             raise TypeError(f"{function} got an unexpected argument '{name}'")
         if value is not None and value is not False:
-            raise ValueError(
-                f"{function} cannot honour {name}={value!r}; call FLA's chunk_kda on a GPU for that"
-            )
+            raise ValueError(f"{function} cannot honour {name}={value!r}; call FLA's chunk_kda on a GPU for that")
 
 
 def reference_chunk_kda(
@@ -99,9 +97,7 @@ def _delta_rule(
     q, k, v, g, beta = map(chunked, (q, k, v, g, beta))
     decay = g.cumsum(-2)
     future = torch.ones(_CHUNK, _CHUNK, dtype=torch.bool, device=q.device).triu(1)[..., None]
-    decayed_keys = (decay[..., :, None, :] - decay[..., None, :, :]).masked_fill(future, 0).exp() * k[
-        ..., None, :, :
-    ]
+    decayed_keys = (decay[..., :, None, :] - decay[..., None, :, :]).masked_fill(future, 0).exp() * k[..., None, :, :]
     qk, kk = (decayed_keys @ torch.stack([q, k], -1)).unbind(-1)
     written = beta * torch.cat([k * decay.exp(), v], -1)
     solved = torch.linalg.solve_triangular((beta * kk).tril(-1), written, upper=False, unitriangular=True)
@@ -159,9 +155,7 @@ def causal_conv1d(
     out = padded[:, width - 1 :] * taps[-1]
     for back in range(1, width):
         earlier = padded[:, width - 1 - back : width - 1 - back + tokens]
-        out = out.addcmul(
-            earlier if cu_seqlens is None else earlier * (position >= back)[:, None], taps[-1 - back]
-        )
+        out = out.addcmul(earlier if cu_seqlens is None else earlier * (position >= back)[:, None], taps[-1 - back])
     out = out if bias is None else out + bias
     return (F.silu(out) if activation else out).to(x.dtype), None
 

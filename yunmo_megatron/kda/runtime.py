@@ -37,9 +37,7 @@ def configure_kda_mixer_runtime[M](mixer: M, engine: TrainingEngineConfig) -> M:
         kernel = functools.partial(serial_chunk_kda, **arguments)
         replacement = _ScopedForward(mixer, kernel) if name == "forward" else kernel
         if name == "forward" and name in state and not isinstance(state[name], _ScopedForward):
-            raise RuntimeError(
-                "this mixer's forward is already overridden on the instance; configure it first"
-            )
+            raise RuntimeError("this mixer's forward is already overridden on the instance; configure it first")
         state.setdefault("_yunmo_kda_replaced", state.get(name))
         state[name] = replacement
     elif "_yunmo_kda_replaced" in state:

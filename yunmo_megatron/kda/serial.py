@@ -56,9 +56,7 @@ def serial_chunk_kda(
         allow_packed_documents: False refuses `cu_seqlens` with more than one document.
         official_forward_serial_backward: False makes one ordinary call instead, which keeps its activations.
     """
-    refuse_unsupported(
-        "serial_chunk_kda", {"return_intermediate_states": return_intermediate_states, **unsupported}
-    )
+    refuse_unsupported("serial_chunk_kda", {"return_intermediate_states": return_intermediate_states, **unsupported})
     if chunk_size not in (32, 64):
         raise ValueError(f"chunk_size must be 32 or 64, got {chunk_size!r}")
     if type(segment_size) is not int or segment_size <= 0 or segment_size % chunk_size:
@@ -103,9 +101,7 @@ def serial_chunk_kda(
     filled = [index for index, (start, stop) in enumerate(pairwise(bounds)) if stop > start]
     has_empty = len(filled) < len(bounds) - 1
 
-    def step(
-        segment: Segment, inputs: Tensors, carried: Tensors, weights: Tensors
-    ) -> tuple[Tensors, Tensors]:
+    def step(segment: Segment, inputs: Tensors, carried: Tensors, weights: Tensors) -> tuple[Tensors, Tensors]:
         out, state = kernel(
             *inputs[:5],
             initial_state=carried[0] if segment.resumes else inputs[5],
@@ -122,9 +118,7 @@ def serial_chunk_kda(
         rows = slice(None), slice(segment.start, segment.stop)
         states = slice(batch * segment.documents.start, batch * segment.documents.stop)
         writes = [rows, None if segment.pauses else states][: 1 + output_final_state]
-        pieces.append(
-            Piece([rows] * 5 + [None if segment.resumes else states], writes, partial(step, segment))
-        )
+        pieces.append(Piece([rows] * 5 + [None if segment.resumes else states], writes, partial(step, segment)))
     entering = initial_state[filled] if has_empty and initial_state is not None else initial_state
     shapes = [v.shape, (batch * len(documents), *state_shape[1:])][: 1 + output_final_state]
     out, *final = serial_scan(pieces, (q, k, v, g, beta, entering), (A_log, dt_bias), shapes)

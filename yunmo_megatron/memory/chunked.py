@@ -33,16 +33,12 @@ def chunked_forward(
     if isinstance(chunks, int):
         if chunks < 1:
             raise ValueError(f"a chunk must have at least one row, got {chunks}")
-        chunks = [
-            slice(start, min(start + chunks, len(first))) for start in range(0, len(first) or 1, chunks)
-        ]
+        chunks = [slice(start, min(start + chunks, len(first))) for start in range(0, len(first) or 1, chunks)]
     caller = _Caller(module, forward or (lambda _, *parts: module(*parts)))
     parameters = {name: weight for name, weight in caller.named_parameters() if weight.requires_grad}
 
     def run(chunk: slice, parts: Tensors, weights: Tensors) -> Tensor:
-        return torch.func.functional_call(
-            caller, dict(zip(parameters, weights, strict=True)), (chunk, *parts)
-        )
+        return torch.func.functional_call(caller, dict(zip(parameters, weights, strict=True)), (chunk, *parts))
 
     def step(chunk: slice, parts: Tensors, _: Tensors, weights: Tensors) -> tuple[Tensors, Tensors]:
         return [run(chunk, parts, weights)], ()
@@ -89,7 +85,7 @@ class _Lend(torch.autograd.Function):
         return weight.new_empty(0)
 
     @staticmethod
-    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, None]:  # type: ignore[override]
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, None]:
         return ctx.own.finish(), None
 
 
@@ -101,7 +97,7 @@ class _Borrow(torch.autograd.Function):
         return own.weight.detach()
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor, None]:
         if gradient is not None:
             ctx.own.total.add_(gradient)
         return ctx.own.weight.new_empty(0), None

@@ -57,9 +57,7 @@ def linear_cross_entropy(
     )
     flat_labels = labels.flatten().masked_fill(labels.flatten() < 0, IGNORED)
     promised = token_weights.flatten() if token_weights is not None and torch.is_grad_enabled() else None
-    return _LinearCrossEntropy.apply(hidden.flatten(0, -2), weight, flat_labels, promised, plan).view(
-        labels.shape
-    )
+    return _LinearCrossEntropy.apply(hidden.flatten(0, -2), weight, flat_labels, promised, plan).view(labels.shape)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,9 +69,7 @@ class _Plan:
     reduce: bool
     exclusive: bool
 
-    def chunks(
-        self, hidden: Tensor, weight: Tensor, labels: Tensor
-    ) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    def chunks(self, hidden: Tensor, weight: Tensor, labels: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
         """Each chunk's rows, losses and logit gradient. The last is valid until the next chunk."""
         loss = liger_loss if self.backend == "liger" else pytorch_loss
         buffer = hidden.new_empty(min(len(hidden), self.chunk_tokens), len(weight))
@@ -113,7 +109,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, dlosses: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, dlosses: Tensor) -> tuple[Tensor | None, ...]:
         plan, gradient = ctx.plan, WeightGradient(ctx.weight) if ctx.needs_input_grad[1] else None
         if ctx.eager:
             dhidden, dweight, promised = ctx.saved_tensors

@@ -24,9 +24,7 @@ class _Project(torch.autograd.Function):
         # Not saved as tensors: a checkpoint would hand back copies without their `main_grad`.
         ctx.weights, ctx.parts = weights, parts
         ctx.save_for_backward(x)
-        pieces = [
-            piece for weight, count in zip(weights, parts, strict=True) for piece in weight.chunk(count)
-        ]
+        pieces = [piece for weight, count in zip(weights, parts, strict=True) for piece in weight.chunk(count)]
         return tuple(torch.nn.functional.linear(x, piece) for piece in pieces)
 
     @staticmethod

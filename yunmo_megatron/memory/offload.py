@@ -66,9 +66,7 @@ class _HostBuffer:
         self.bytes = torch.zeros(nbytes, dtype=torch.uint8)  # touched by many threads, it pins much faster
         if pinned:
             if int(torch.cuda.cudart().cudaHostRegister(self.bytes.data_ptr(), nbytes, 0)) != 0:
-                raise MemoryError(
-                    f"could not pin {nbytes / 2**30:.1f} GiB more of host memory for offloading"
-                )
+                raise MemoryError(f"could not pin {nbytes / 2**30:.1f} GiB more of host memory for offloading")
             weakref.finalize(self, _unpin, self.bytes).atexit = False
 
 

@@ -45,19 +45,14 @@ class _Keep(torch.autograd.Function):
         return token.clone()
 
     @staticmethod
-    def backward(ctx: Any, _: Tensor) -> tuple[None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, _: Tensor) -> tuple[None, ...]:
         return (None,) * len(ctx.needs_input_grad)
 
 
 class _Scan(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        pieces: Sequence[Piece],
-        shapes: Sequence[Sequence[int]],
-        _: Tensor,
-        keeper: Any,
-        *tensors: Any,
+        ctx: Any, pieces: Sequence[Piece], shapes: Sequence[Sequence[int]], _: Tensor, keeper: Any, *tensors: Any
     ) -> tuple[Tensor, ...]:
         count = len(pieces[0].reads)
         inputs, weights = tensors[:count], tensors[count:]
@@ -89,9 +84,7 @@ class _Scan(torch.autograd.Function):
         weights = [own.stand_in() if own else weight for own, weight in zip(sums, ctx.weights, strict=True)]
         dcarried: Tensors = ()
         for piece, carried in zip(reversed(ctx.pieces), reversed(ctx.carries), strict=True):
-            parts = [
-                _leaf(x, needed) for x, needed in zip(_select(inputs, piece.reads), wanted, strict=False)
-            ]
+            parts = [_leaf(x, needed) for x, needed in zip(_select(inputs, piece.reads), wanted, strict=False)]
             carried = [_leaf(state, True) for state in carried]
             with torch.enable_grad(), torch.autocast(*ctx.autocast):
                 results, handed_on = piece.step(parts, carried, weights)
@@ -114,9 +107,7 @@ class _Scan(torch.autograd.Function):
 
 
 def _select(tensors: Tensors, indices: Sequence[Index]) -> list[Any]:
-    return [
-        None if x is None or index is None else x[index] for x, index in zip(tensors, indices, strict=True)
-    ]
+    return [None if x is None or index is None else x[index] for x, index in zip(tensors, indices, strict=True)]
 
 
 def _leaf(tensor: Tensor | None, requires_grad: bool) -> Tensor | None:

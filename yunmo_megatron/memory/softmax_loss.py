@@ -32,9 +32,7 @@ def liger_loss(logits: Tensor, labels: Tensor, group: dist.ProcessGroup | None) 
 
         with torch.enable_grad():
             leaf = logits.detach().unsqueeze(1).requires_grad_()
-            losses = LigerVocabParallelCEFunction.apply(
-                leaf, labels[:, None], group, IGNORED, 0.0, "pytorch", "global"
-            )
+            losses = LigerVocabParallelCEFunction.apply(leaf, labels[:, None], group, IGNORED, 0.0, "pytorch", "global")
         return losses.detach()[:, 0], torch.autograd.grad(losses, leaf, torch.ones_like(losses))[0][:, 0]
 
     # The kernel itself: Liger's function around it waits for the GPU, to count and check the labels.

@@ -38,9 +38,7 @@ def muonclip_for_model(model: Any, optim_args: str | None = None, **arguments: A
     for module in model.modules():
         if hasattr(module, "experts") or (module is model and hasattr(model, "score")):
             # Beside its experts, a mixture block holds only routers, gates and whole shared experts.
-            siblings = [
-                child for name, child in module.named_children() if name in ("gate", "router", "score")
-            ]
+            siblings = [child for name, child in module.named_children() if name in ("gate", "router", "score")]
             adamw_only.update(param for child in siblings for param in child.parameters())
         for name, child in module.named_children():
             if isinstance(child, nn.Linear):
@@ -63,12 +61,7 @@ def muonclip_for_model(model: Any, optim_args: str | None = None, **arguments: A
             groups.setdefault(key, []).append(param)
     optimizer = MuonClip(
         [
-            {
-                "params": params,
-                "apply_muon": muon,
-                "is_qk": is_qk,
-                **({} if decays else {"weight_decay": 0.0}),
-            }
+            {"params": params, "apply_muon": muon, "is_qk": is_qk, **({} if decays else {"weight_decay": 0.0})}
             for (muon, is_qk, decays), params in groups.items()
         ],
         **arguments,

@@ -54,9 +54,7 @@ class ModelClipper:
             else:
                 self._layers[module] = list(_clip_rows(name, module))
         if not self._layers:
-            raise ValueError(
-                f"{type(model).__name__} has no attention that QK-Clip knows; set qk_clip_enabled=False"
-            )
+            raise ValueError(f"{type(model).__name__} has no attention that QK-Clip knows; set qk_clip_enabled=False")
 
     def parameters(self) -> list[Tensor]:
         return [param for targets in self._layers.values() for param, _ in targets]
@@ -120,17 +118,13 @@ def _tracked_attention(
     tracked = module.config
     if module.training and torch.is_grad_enabled():
         logits = _max_logits(module, query, key, attention_mask, kwargs)
-        tracked.max_logits = (
-            logits if tracked.max_logits is None else torch.maximum(tracked.max_logits, logits)
-        )
+        tracked.max_logits = logits if tracked.max_logits is None else torch.maximum(tracked.max_logits, logits)
     module.config = tracked.untracked  # the flash functions read the implementation's name from it
     try:
         name = module.config._attn_implementation
         eager = name in (None, "eager")
         attend = (
-            sys.modules[type(module).__module__].eager_attention_forward
-            if eager
-            else ALL_ATTENTION_FUNCTIONS[name]
+            sys.modules[type(module).__module__].eager_attention_forward if eager else ALL_ATTENTION_FUNCTIONS[name]
         )
         return attend(module, query, key, value, attention_mask, **kwargs)
     finally:
@@ -141,9 +135,7 @@ def _tracked_attention(
 def _max_logits(module: Any, query: Tensor, key: Tensor, mask: Any, options: dict[str, Any]) -> Tensor:
     """Each head's largest allowed logit, a strip of the `[b, h, s, d]` queries at a time."""
     if mask is not None and not isinstance(mask, Tensor):
-        raise ValueError(
-            "QK-Clip tracks eager, SDPA and flash attention; choose one with attn_implementation"
-        )
+        raise ValueError("QK-Clip tracks eager, SDPA and flash attention; choose one with attn_implementation")
     scale = options.get("scaling") or query.shape[-1] ** -0.5
     grouped, keys = query.unflatten(1, (key.shape[1], -1)), key[:, :, None].float().mT
     columns = torch.arange(key.shape[2], device=query.device)
@@ -156,9 +148,7 @@ def _max_logits(module: Any, query: Tensor, key: Tensor, mask: Any, options: dic
             part = mask[..., rows, : len(columns)] if mask.shape[2] > 1 else mask[..., : len(columns)]
             allowed = part if part.dtype == torch.bool else part > torch.finfo(part.dtype).min / 2
         else:
-            allowed = _implied_mask(
-                module, columns[len(columns) - query.shape[2] :][rows], columns, mask, options
-            )
+            allowed = _implied_mask(module, columns[len(columns) - query.shape[2] :][rows], columns, mask, options)
         largest = torch.maximum(largest, logits.masked_fill_(~allowed, -torch.inf).amax((0, 2, 3)) * scale)
     return largest
 

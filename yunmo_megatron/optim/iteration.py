@@ -13,13 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from yunmo_megatron.optim.coefficients import Quintic, schedule
-from yunmo_megatron.optim.operations import (
-    frobenius_norm,
-    reciprocal,
-    scale_and_add,
-    symmetric_product,
-    working_dtype,
-)
+from yunmo_megatron.optim.operations import frobenius_norm, reciprocal, scale_and_add, symmetric_product, working_dtype
 
 _GRAM_FROM_ASPECT = 1.25
 
@@ -36,9 +30,7 @@ def newton_schulz(matrix: Tensor, steps: int = 5, *, coefficients: str = "keller
     """
     quintics = schedule(coefficients, steps)
     if matrix.dim() < 2 or not matrix.is_floating_point():
-        raise ValueError(
-            f"newton_schulz takes real matrices, got {matrix.dtype} of shape {tuple(matrix.shape)}"
-        )
+        raise ValueError(f"newton_schulz takes real matrices, got {matrix.dtype} of shape {tuple(matrix.shape)}")
     if matrix.numel() == 0:
         return matrix.clone()
     batch = matrix.reshape(-1, *matrix.shape[-2:])

@@ -50,9 +50,10 @@ def _lower_tiles(count: int, device: torch.device) -> Tensor:
 
 
 @triton.jit
-def _symmetric_product(  # type: ignore[no-untyped-def]
-    left, right, addend, out, tiles, depth, alpha, beta, diagonal, TILE: tl.constexpr, DEPTH: tl.constexpr
-):
+def _symmetric_product(
+    left: tl.tensor, right: tl.tensor, addend: tl.tensor, out: tl.tensor, tiles: tl.tensor, depth: tl.tensor,
+    alpha: tl.tensor, beta: tl.tensor, diagonal: tl.tensor, TILE: tl.constexpr, DEPTH: tl.constexpr,
+) -> None:  # fmt: skip
     matrix = tl.program_id(1)
     row = tl.load(tiles + 2 * tl.program_id(0)) * TILE
     column = tl.load(tiles + 2 * tl.program_id(0) + 1) * TILE
@@ -98,11 +99,12 @@ def scale_and_add(out: Tensor, source: Tensor, factor: Tensor | float, keep: flo
 
 
 @triton.jit(do_not_specialize=["factor_stride"])
-def _scale_and_add(  # type: ignore[no-untyped-def]
-    out, source, factors, factor, keep, factor_stride, rows, columns,
-    out_batch, out_row, out_column, source_batch, source_row, source_column,
+def _scale_and_add(
+    out: tl.tensor, source: tl.tensor, factors: tl.tensor, factor: tl.tensor, keep: tl.tensor,
+    factor_stride: tl.tensor, rows: tl.tensor, columns: tl.tensor, out_batch: tl.tensor, out_row: tl.tensor,
+    out_column: tl.tensor, source_batch: tl.tensor, source_row: tl.tensor, source_column: tl.tensor,
     KEEP: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     across, down = tl.cdiv(columns, BLOCK), tl.cdiv(rows, BLOCK)
     program = tl.program_id(0).to(tl.int64)
     batch = program // (across * down)

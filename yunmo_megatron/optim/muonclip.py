@@ -85,22 +85,14 @@ class MuonClip(torch.optim.Optimizer):
         self.bucket_elements = BUCKET_ELEMENTS
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {
-            key: vars(self)[key] for key in ("layouts", "clipper", "bucket_elements")
-        }
+        return super().__getstate__() | {key: vars(self)[key] for key in ("layouts", "clipper", "bucket_elements")}
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         group = self.defaults | param_group
         schedule(group["newton_schulz_coefficients"], group["newton_schulz_steps"])
         for name, value, fine, rule in (
-            *(
-                (name, group[name], group[name] >= 0, "at least 0")
-                for name in ("lr", "weight_decay", "adamw_eps")
-            ),
-            *(
-                (name, group[name], group[name] > 0, "positive")
-                for name in ("qk_clip_tau", "rms_scale_factor")
-            ),
+            *((name, group[name], group[name] >= 0, "at least 0") for name in ("lr", "weight_decay", "adamw_eps")),
+            *((name, group[name], group[name] > 0, "positive") for name in ("qk_clip_tau", "rms_scale_factor")),
             ("momentum", group["momentum"], 0 <= group["momentum"] < 1, "in [0, 1)"),
             *(("adamw_betas", beta, 0 <= beta < 1, "in [0, 1)") for beta in group["adamw_betas"]),
         ):
@@ -166,9 +158,7 @@ class MuonClip(torch.optim.Optimizer):
             param, part, group = batch[index]
             size = group["rms_scale_factor"] * math.sqrt(part.matrix.wide_shape[1])
             lr, piece = float(group["lr"]), part.of(param)
-            scale_and_add(
-                piece, update.unflatten(0, piece.shape[:2]), -lr * size, 1 - lr * group["weight_decay"]
-            )
+            scale_and_add(piece, update.unflatten(0, piece.shape[:2]), -lr * size, 1 - lr * group["weight_decay"])
 
         matrices: tuple[Matrix, ...] = tuple(part.matrix for _, part, _ in batch)
         ShardedNewtonSchulz(
@@ -189,9 +179,7 @@ class MuonClip(torch.optim.Optimizer):
                 self.state[param].update(moments, step=torch.zeros(()))
             self.state[param]["step"] = self.state[param]["step"].to(param.device)
         if params:
-            means, squares, steps = (
-                [self.state[p][key] for p in params] for key in ("exp_avg", "exp_avg_sq", "step")
-            )
+            means, squares, steps = ([self.state[p][key] for p in params] for key in ("exp_avg", "exp_avg_sq", "step"))
             adamw(
                 params,
                 [param.grad for param in params],

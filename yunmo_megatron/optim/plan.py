@@ -70,9 +70,7 @@ def plan_matrices(
 
     def assign(shared: list[int]) -> tuple[list[float], list[list[int]], list[int]]:
         reductions = len(rounds(range(steps), True)) * _FLOPS_PER_REDUCED_ELEMENT
-        common = sum(
-            flops(matrices[i], steps, ranks) + reductions * matrices[i].wide_shape[0] ** 2 for i in shared
-        )
+        common = sum(flops(matrices[i], steps, ranks) + reductions * matrices[i].wide_shape[0] ** 2 for i in shared)
         loads, queues = [common] * ranks, [list[int]() for _ in range(ranks)]
         for index in (i for i in by_cost if i not in shared):
             owner = loads.index(min(loads))

@@ -20,16 +20,11 @@ class ClipRows:
     powers: Tensor
 
     @classmethod
-    def repeating(
-        cls, pattern: Sequence[tuple[int, int, float]], repeats: int, heads_per_repeat: int
-    ) -> "ClipRows":
+    def repeating(cls, pattern: Sequence[tuple[int, int, float]], repeats: int, heads_per_repeat: int) -> "ClipRows":
         """`pattern` lists stretches of rows as `(rows, head within the repeat, power)`."""
         rows, heads, powers = (torch.tensor(column) for column in zip(*pattern, strict=True))
         offsets = torch.arange(repeats)[:, None] * heads_per_repeat
-        return cls(
-            (offsets + heads.repeat_interleave(rows)).flatten(),
-            powers.repeat_interleave(rows).repeat(repeats),
-        )
+        return cls((offsets + heads.repeat_interleave(rows)).flatten(), powers.repeat_interleave(rows).repeat(repeats))
 
     def shard(self, rank: int, ranks: int, device: torch.device) -> "ClipRows":
         return ClipRows(self.heads.chunk(ranks)[rank].to(device), self.powers.chunk(ranks)[rank].to(device))
@@ -55,11 +50,7 @@ def fused_qkv_rows(heads: int, groups: int, width: int, gated: bool) -> ClipRows
     """Group after group: its queries, their output gates if any, its key, its value."""
     per_group = heads // groups
     pattern = [(width, head, 0.5 if per_group == 1 else 1.0) for head in range(per_group)]
-    pattern += [
-        (per_group * width * gated, 0, 0.0),
-        (width, 0, 0.5 if per_group == 1 else 0.0),
-        (width, 0, 0.0),
-    ]
+    pattern += [(per_group * width * gated, 0, 0.0), (width, 0, 0.5 if per_group == 1 else 0.0), (width, 0, 0.0)]
     return ClipRows.repeating(pattern, groups, per_group)
 
 

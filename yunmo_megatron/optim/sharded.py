@@ -14,13 +14,7 @@ from torch import Tensor
 
 from yunmo_megatron.optim.coefficients import Quintic
 from yunmo_megatron.optim.iteration import iterate
-from yunmo_megatron.optim.operations import (
-    frobenius_norm,
-    norm_dtype,
-    reciprocal,
-    scale_and_add,
-    working_dtype,
-)
+from yunmo_megatron.optim.operations import frobenius_norm, norm_dtype, reciprocal, scale_and_add, working_dtype
 from yunmo_megatron.optim.plan import BUCKET_ELEMENTS, Matrix, Plan, split_by_size
 
 _ALIGNMENT = 16
@@ -97,7 +91,7 @@ class ShardedNewtonSchulz:
         return sent.exchange(received, self.group)
 
     def _compute(self, bucket: Bucket, arrived: list[dict[int, Tensor]]) -> dict[int, Tensor]:
-        results = {}
+        results: dict[int, Tensor] = {}
         for shape, batch in self._batches(bucket[self._rank]):
             x = self._empty(len(batch), *shape)
             for index, whole in zip(batch, x, strict=True):
@@ -115,9 +109,7 @@ class ShardedNewtonSchulz:
         incoming = [[(i, self._piece(i, rank)) for i in owned] for owned in bucket]
         sent, received = (_Packet(self._empty, contents, 0) for contents in (outgoing, incoming))
         for index, result in results.items():
-            for slots, place in zip(
-                sent.slots, self._places(index, self._upright(index, result)), strict=True
-            ):
+            for slots, place in zip(sent.slots, self._places(index, self._upright(index, result)), strict=True):
                 scale_and_add(slots[index].view(1, *place.shape), place[None], 1.0)
         arrive = sent.exchange(received, self.group)
 
@@ -145,16 +137,10 @@ class ShardedNewtonSchulz:
         """Each rank's part of a whole matrix. The order of rows is immaterial to the iteration."""
         assert self.group is not None
         matrix = self.matrices[index]
-        return (
-            [whole] * self.group.size()
-            if matrix.split is None
-            else whole.split(list(matrix.shares), matrix.split)
-        )
+        return [whole] * self.group.size() if matrix.split is None else whole.split(list(matrix.shares), matrix.split)
 
     def _batches(self, indices: Sequence[int]) -> Iterator[tuple[tuple[int, int], list[int]]]:
-        return (
-            (shape, list(same)) for shape, same in groupby(indices, lambda i: self.matrices[i].wide_shape)
-        )
+        return ((shape, list(same)) for shape, same in groupby(indices, lambda i: self.matrices[i].wide_shape))
 
     def _upright(self, index: int, wide: Tensor) -> Tensor:
         return wide.mT if self.matrices[index].tall else wide
@@ -169,18 +155,14 @@ class ShardedNewtonSchulz:
 class _Packet:
     """One side of an all-to-all: for each rank, an aligned slot for each `(matrix, elements)`."""
 
-    def __init__(
-        self, empty: Callable[[int], Tensor], contents: list[list[tuple[int, int]]], header: int
-    ) -> None:
+    def __init__(self, empty: Callable[[int], Tensor], contents: list[list[tuple[int, int]]], header: int) -> None:
         rooms = [[header + -(-size // _ALIGNMENT) * _ALIGNMENT for _, size in own] for own in contents]
         self.sizes = [sum(own) for own in rooms]
         self.buffer = empty(sum(self.sizes))
         spaces = iter(self.buffer.split([room for own in rooms for room in own]) if any(rooms) else ())
         self.slots = [{index: next(spaces)[: header + size] for index, size in own} for own in contents]
 
-    def exchange(
-        self, into: "_Packet", group: dist.ProcessGroup | None
-    ) -> Callable[[], list[dict[int, Tensor]]]:
+    def exchange(self, into: "_Packet", group: dist.ProcessGroup | None) -> Callable[[], list[dict[int, Tensor]]]:
         work = dist.all_to_all_single(into.buffer, self.buffer, into.sizes, self.sizes, group, async_op=True)
 
         def arrive() -> list[dict[int, Tensor]]:

@@ -10,15 +10,4 @@ from yunmo_megatron.registry.patch import Patch
 from yunmo_megatron.registry.resolve import Request, Selection, resolve
 from yunmo_megatron.registry.settings import Settings
 
-__all__ = [
-    "Catalog",
-    "Handle",
-    "Option",
-    "Patch",
-    "Request",
-    "Selection",
-    "Settings",
-    "check",
-    "install",
-    "resolve",
-]
+__all__ = ["Catalog", "Handle", "Option", "Patch", "Request", "Selection", "Settings", "check", "install", "resolve"]

@@ -19,9 +19,7 @@ _POLL_SECONDS = 0.02
 _PARTING_SECONDS = 5.0
 
 
-def agree(
-    store: Any, rank: int, world_size: int, manifest: Mapping[str, Any], timeout_seconds: float
-) -> None:
+def agree(store: Any, rank: int, world_size: int, manifest: Mapping[str, Any], timeout_seconds: float) -> None:
     """Return if all ranks hold the same manifest; else raise the same error on each.
 
     `store` is a `torch.distributed.Store` whose keys are this call's alone. A rank that could not even make a
@@ -31,9 +29,7 @@ def agree(
     store.set(f"rank/{rank}", digest(manifest))
     keys = [f"rank/{other}" for other in range(world_size)]
     if not wait_until(lambda: store.check(keys), timeout_seconds):
-        raise absence_error(
-            [other for other, key in enumerate(keys) if not store.check([key])], timeout_seconds
-        )
+        raise absence_error([other for other, key in enumerate(keys) if not store.check([key])], timeout_seconds)
     digests = [value.decode() for value in store.multi_get(keys)]
     if len(set(digests)) == 1:
         return
@@ -55,13 +51,9 @@ def absence_error(absent: Sequence[int], timeout_seconds: float) -> RankMismatch
 def describe_mismatch(manifests: Sequence[Mapping[str, Any]]) -> str:
     """Each group of ranks that departs from the largest group, and how."""
     digests = [digest(manifest) for manifest in manifests]
-    groups = [
-        [rank for rank, own in enumerate(digests) if own == key] for key, _ in Counter(digests).most_common()
-    ]
+    groups = [[rank for rank, own in enumerate(digests) if own == key] for key, _ in Counter(digests).most_common()]
     if failed := [ranks for ranks in groups if "error" in manifests[ranks[0]]]:
-        return "\n".join(
-            f"{_ranks(r).capitalize()} could not start: {manifests[r[0]]['error']}" for r in failed
-        )
+        return "\n".join(f"{_ranks(r).capitalize()} could not start: {manifests[r[0]]['error']}" for r in failed)
     lines = [
         f"  - {key}: {theirs} on {_ranks(ranks)}, but {usual} on {_ranks(groups[0])}"
         for ranks in groups[1:]

@@ -42,13 +42,19 @@ def install_aliases(aliases: Sequence[Alias], undo: ExitStack) -> None:
 
 def _retry_imports(module: ModuleType, changed_modules: set[str], undo: ExitStack) -> None:
     """Run again the module's statements that import from a changed module, and those built on their names."""
-    namespace = vars(module)
+    namespace, statements = vars(module), ast.parse(inspect.getsource(module)).body
+
+    def imports_changed(statement: ast.stmt) -> bool:
+        nodes = _run_at_import(statement)
+        return any(name in changed_modules for node in nodes for name in _imported_modules(node, module.__package__))
+
+    # In `found = True; try: import x; except ImportError: found = False`, the first statement has to run again too.
+    guards = (statement for statement in statements if isinstance(statement, ast.Try) and imports_changed(statement))
+    fallbacks = {name for guard in guards for handler in guard.handlers for name in _names(handler, ast.Store)}
     stale: set[str] = set()
-    for statement in ast.parse(inspect.getsource(module)).body:
-        nodes = list(_run_at_import(statement))
-        imported = {name for node in nodes for name in _imported_modules(node, module.__package__)}
-        read = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)}
-        if not (imported & changed_modules or read & stale):
+    for statement in statements:
+        read = _names(statement, ast.Load)
+        if not (imports_changed(statement) or read & stale or _names(statement, ast.Store) & fallbacks):
             continue
         before = dict(namespace)
         for table in [namespace[name] for name in read if type(namespace.get(name)) is dict]:
@@ -59,6 +65,10 @@ def _retry_imports(module: ModuleType, changed_modules: set[str], undo: ExitStac
             for name in [name for name, value in namespace.items() if before.get(name, _ABSENT) is not value]:
                 stale.add(name)
                 undo.callback(_restore, namespace, name, before.get(name, _ABSENT))
+
+
+def _names(tree: ast.AST, use: type[ast.expr_context]) -> set[str]:
+    return {node.id for node in _run_at_import(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, use)}
 
 
 def _run_at_import(node: ast.AST) -> Iterator[ast.AST]:

@@ -72,9 +72,7 @@ def install(selection: Selection) -> Handle:
     for first in new:
         for second in _active.values():
             if second.patch.name in first.patch.conflicts or first.patch.name in second.patch.conflicts:
-                raise PatchError(
-                    f"Patch '{first.patch.name}' conflicts with '{second.patch.name}', which is on."
-                )
+                raise PatchError(f"Patch '{first.patch.name}' conflicts with '{second.patch.name}', which is on.")
     plan = _plan(new)
     _refuse_if_built([active.patch for active in new])
     try:
@@ -105,9 +103,7 @@ def check(patch: Patch) -> list[str]:
                 raise PatchError(f"{change.kind}() was not used as a decorator, so it has no hook")
             slot = slot_of(change)
             check_signature(change, slot.original)
-            edits = tuple(
-                own for own in patch.changes if own.kind == "rewrite" and own.target == change.target
-            )
+            edits = tuple(own for own in patch.changes if own.kind == "rewrite" and own.target == change.target)
             if edits and change is edits[-1]:
                 rewritten_code(*slot.source, edits)
     return problems
@@ -118,9 +114,7 @@ def slot_of(change: Change, known: Sequence[Slot] = ()) -> Slot:
     target = locate(change.target, may_inherit=change.kind == "use")
     for slot in (*_slots, *known):
         if slot.target == target or (
-            _is_function_of_module(target)
-            and _is_function_of_module(slot.target)
-            and target.stored is slot.current
+            _is_function_of_module(target) and _is_function_of_module(slot.target) and target.stored is slot.current
         ):
             return slot
     return Slot(target)
@@ -137,9 +131,7 @@ def _plan(new: list[_Active]) -> dict[Slot, tuple[list[Layer], CodeType | None]]
         for change in active.patch.changes:
             if change.kind != "use":
                 slot = slot_of(change, list(layers))
-                layers.setdefault(slot, list(slot.layers)).append(
-                    Layer(active.patch, change, active.settings)
-                )
+                layers.setdefault(slot, list(slot.layers)).append(Layer(active.patch, change, active.settings))
     plan = {}
     for slot, stacked in layers.items():
         with _collect(problems, stacked[-1].change.target):

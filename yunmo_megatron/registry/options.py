@@ -1,6 +1,5 @@
 """A patch's typed options."""
 
-import math
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
@@ -36,10 +35,10 @@ class Option:
             return tuple(self._convert_one(item, float, label) for item in value)
         return self._convert_one(value, type(self.default), label)
 
-    def _convert_one(self, value: Any, kind: type, label: str) -> Any:
+    def _convert_one(self, value: Any, kind: Any, label: str) -> Any:
         if kind is float and type(value) is int:
             value = float(value)
-        if type(value) is not kind or (kind is float and math.isnan(value)):
+        if (kind is float and value != value) or kind is not value.__class__:  # NaN is no number
             raise ConfigError(f"{label} must be {_WORDING[kind]}, got {value!r}")
         if self.choices and value not in self.choices:
             raise ConfigError(f"{label} cannot be {value!r}. {suggest(str(value), map(str, self.choices))}")

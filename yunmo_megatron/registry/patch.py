@@ -135,13 +135,7 @@ class Patch:
             raise ValueError(f"the rewrite of {target} changes nothing: give before=, after= or becomes=")
         return self._add(
             Change(
-                kind="rewrite",
-                target=target,
-                proof=proof,
-                anchor=anchor,
-                before=before,
-                after=after,
-                becomes=becomes,
+                kind="rewrite", target=target, proof=proof, anchor=anchor, before=before, after=after, becomes=becomes
             )
         )
 

@@ -93,8 +93,7 @@ def resolve(request: Request, catalog: Catalog, visible_device: Callable[[], Dev
         patches=chosen,
         reasons={patch.name: reasons[patch.name] for patch in chosen},
         options={
-            patch.name: {key: option.default for key, option in patch.options.items()}
-            | options.get(patch.name, {})
+            patch.name: {key: option.default for key, option in patch.options.items()} | options.get(patch.name, {})
             for patch in chosen
         },
         given={patch.name: frozenset(options.get(patch.name, ())) for patch in chosen},
@@ -128,9 +127,7 @@ def _settle(
             break
     for patch in [catalog[name] for name in reasons]:
         if patch.enabled_by and not patch.enabled_by(engine):
-            raise ConfigError(
-                f"Patch '{patch.name}' is on ({reasons[patch.name]}), but the engine rules it out."
-            )
+            raise ConfigError(f"Patch '{patch.name}' is on ({reasons[patch.name]}), but the engine rules it out.")
         if rivals := [name for name in patch.conflicts if name in reasons]:
             raise ConfigError(
                 f"Patch '{patch.name}' conflicts with '{rivals[0]}' ({reasons[rivals[0]]}). "
@@ -141,7 +138,7 @@ def _settle(
 
 def _check_engine_allows(patch: Patch, fields: Mapping[str, Any]) -> None:
     against = [key for key, value in patch.engine_requires.items() if fields[key] != value]
-    switch = next(iter(patch.engine_off), None)
+    switch = next(iter(patch.engine_off), "")
     if switch in fields and fields[switch] == patch.engine_off[switch]:
         against.insert(0, switch)
     if against:
@@ -156,16 +153,12 @@ def _options(patch: Patch, given: Mapping[str, Any]) -> dict[str, Any]:
     for spelling, value in given.items():
         key = spelling.replace("-", "_")
         if key not in patch.options:
-            raise ConfigError(
-                f"Patch '{patch.name}' has no option '{spelling}'. {suggest(key, patch.options)}"
-            )
+            raise ConfigError(f"Patch '{patch.name}' has no option '{spelling}'. {suggest(key, patch.options)}")
         converted[key] = patch.options[key].convert(value, f"{patch.name}.{key}")
     return converted
 
 
-def _build[T: (TrainingEngineConfig, ModelGeometry)](
-    kind: type[T], given: Mapping[str, Any], section: str
-) -> T:
+def _build[T: (TrainingEngineConfig, ModelGeometry)](kind: type[T], given: Mapping[str, Any], section: str) -> T:
     known = kind().to_dict()
     for key in given:
         if key not in known:

@@ -111,9 +111,7 @@ def _edit(definition: Definition, change: Change, scope: dict[str, Any], *, inte
     as_expression = []
     if not as_statements and len(anchor) == 1 and isinstance(anchor[0], ast.Expr):
         wanted, nodes = anchor[0].value, (node for line in definition.body for node in ast.walk(line))
-        as_expression = [
-            node for node in nodes if type(node) is type(wanted) and ast.dump(node) == ast.dump(wanted)
-        ]
+        as_expression = [node for node in nodes if type(node) is type(wanted) and ast.dump(node) == ast.dump(wanted)]
     if (count := len(as_statements) + len(as_expression)) != 1:
         raise DriftError(f"the anchor `{change.anchor.strip()}` matches {count} times; it must match once")
 
@@ -145,9 +143,7 @@ def _edit(definition: Definition, change: Change, scope: dict[str, Any], *, inte
         raise DriftError(f"the anchor `{change.anchor}` is part of a statement, so it takes only becomes=")
     found = as_expression[0]
     values = [
-        node.value
-        for node in (*_snippet(mark, found), *parse(change.becomes, found))
-        if isinstance(node, ast.Expr)
+        node.value for node in (*_snippet(mark, found), *parse(change.becomes, found)) if isinstance(node, ast.Expr)
     ]
     new = ast.copy_location(ast.BoolOp(ast.Or(), values), found) if mark else values[0]  # the mark gives None
 
@@ -164,9 +160,7 @@ def _find_statements(definition: Definition, anchor: list[ast.stmt]) -> Iterator
         for _, body in ast.iter_fields(node):
             if isinstance(body, list) and body and isinstance(body[0], ast.stmt):
                 starts = (i for i, statement in enumerate(body) if type(statement) is type(anchor[0]))
-                yield from (
-                    (body, i) for i in starts if list(map(ast.dump, body[i : i + len(wanted)])) == wanted
-                )
+                yield from ((body, i) for i in starts if list(map(ast.dump, body[i : i + len(wanted)])) == wanted)
 
 
 def _bound_names(tree: ast.AST) -> Iterator[str]:

@@ -99,16 +99,12 @@ def rebind(moves: Sequence[tuple[Any, Any]]) -> None:
         if issubclass(type(module), ModuleType):
             namespace = object.__getattribute__(module, "__dict__")
             if not new_for.keys().isdisjoint(map(id, list(namespace.values()))):
-                namespace.update(
-                    {name: new_for[id(old)] for name, old in namespace.items() if id(old) in new_for}
-                )
+                namespace.update({name: new_for[id(old)] for name, old in namespace.items() if id(old) in new_for})
 
 
 def _ordered(layers: Sequence[Layer]) -> list[Layer]:
     """Innermost first. A replacement goes under every wrapper, or it would discard them."""
-    return sorted(
-        layers, key=lambda layer: (layer.change.kind != "replace", layer.patch.order, layer.patch.name)
-    )
+    return sorted(layers, key=lambda layer: (layer.change.kind != "replace", layer.patch.order, layer.patch.name))
 
 
 def _wrapper(inner: Callable[..., Any], layer: Layer, name: str) -> Callable[..., Any]:
@@ -117,7 +113,6 @@ def _wrapper(inner: Callable[..., Any], layer: Layer, name: str) -> Callable[...
     proof, mark_fired = layer.change.proof, settings.mark_fired
     signature = inspect.signature(inner) if kind == "before" else None
 
-    @functools.wraps(inner)
     def patched(*args: Any, **kwargs: Any) -> Any:
         if proof:
             mark_fired()
@@ -139,4 +134,4 @@ def _wrapper(inner: Callable[..., Any], layer: Layer, name: str) -> Callable[...
 
     # torch.compile caches by code object, and gives up on one that it has seen under many guards.
     patched.__code__ = patched.__code__.replace(co_name=f"{name}[{layer.patch.name}]")
-    return patched
+    return functools.wraps(inner)(patched)

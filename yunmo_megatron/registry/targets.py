@@ -95,9 +95,9 @@ def _passes_through(ours: list[Parameter], theirs: list[Parameter]) -> bool:
         return False
     kinds = {p.kind for p in ours}
     unnamed = {p.kind for p in theirs if p.name not in {p.name for p in named}}
-    return (
-        Parameter.VAR_POSITIONAL in kinds or unnamed <= {Parameter.KEYWORD_ONLY, Parameter.VAR_KEYWORD}
-    ) and (Parameter.VAR_KEYWORD in kinds or unnamed <= {Parameter.POSITIONAL_ONLY, Parameter.VAR_POSITIONAL})
+    return (Parameter.VAR_POSITIONAL in kinds or unnamed <= {Parameter.KEYWORD_ONLY, Parameter.VAR_KEYWORD}) and (
+        Parameter.VAR_KEYWORD in kinds or unnamed <= {Parameter.POSITIONAL_ONLY, Parameter.VAR_POSITIONAL}
+    )
 
 
 def _show(parameters: list[Parameter]) -> str:

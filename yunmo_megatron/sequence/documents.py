@@ -70,9 +70,7 @@ class Documents:
     def cu_seqlens(self, device: torch.device | str = "cpu") -> Tensor:
         """The bounds as int32. Always the same tensor, since FLA caches by identity."""
         device = torch.device(device)
-        return self.cached(
-            ("cu", device), lambda: upload(torch.tensor(self.bounds, dtype=torch.int32), device)
-        )
+        return self.cached(("cu", device), lambda: upload(torch.tensor(self.bounds, dtype=torch.int32), device))
 
     def tagged(self, device: torch.device | str) -> Tensor:
         """The bounds as a tensor from which `of` gets this object back, for code that passes only tensors."""

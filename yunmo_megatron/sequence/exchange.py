@@ -86,15 +86,13 @@ def _begin(
 
 class _Start(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, in_flight: list[Pending], start: Callable[..., Pending], *tensors: Tensor
-    ) -> Tensor:
+    def forward(ctx: Any, in_flight: list[Pending], start: Callable[..., Pending], *tensors: Tensor) -> Tensor:
         ctx.in_flight = in_flight
         in_flight.append(start(tensors))
         return tensors[0].new_empty(0)
 
     @staticmethod
-    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
         return None, None, *ctx.in_flight.pop()()
 
 

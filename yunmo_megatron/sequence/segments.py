@@ -19,9 +19,7 @@ class Segment:
     """The next segment takes over from it."""
 
 
-def plan_segments(
-    bounds: Sequence[int], segment_tokens: int, *, split_documents: bool = True
-) -> list[Segment]:
+def plan_segments(bounds: Sequence[int], segment_tokens: int, *, split_documents: bool = True) -> list[Segment]:
     """Cover documents with as few segments of at most `segment_tokens` as a pass from the left gives.
 
     A long document is cut at multiples of `segment_tokens` from its own start, so a kernel that works in chunks

@@ -50,9 +50,7 @@ class ForwardStep:
         rows, documents, packed = len(tokens), None, None
         if "cu_seqlens" in batch:
             documents = _documents(batch["cu_seqlens"], length)
-            tokens, labels, mask, positions = (
-                part.reshape(1, -1) for part in (tokens, labels, mask, positions)
-            )
+            tokens, labels, mask, positions = (part.reshape(1, -1) for part in (tokens, labels, mask, positions))
             packed = _packed(documents, self.device)
         if model.training and not get_attr_wrapped_model(model, "vp_stage"):
             self.tokens += tokens.numel()

@@ -12,11 +12,7 @@ from yunmo_megatron.config.files import replace_text
 from yunmo_megatron.errors import ConfigError
 from yunmo_megatron.registry.manifest import MANIFEST_FORMAT
 
-MANIFEST, TRACKER, STATE_TRACKER = (
-    "yunmo_manifest.json",
-    "latest_checkpointed_iteration.txt",
-    "latest_train_state.pt",
-)
+MANIFEST, TRACKER, STATE_TRACKER = ("yunmo_manifest.json", "latest_checkpointed_iteration.txt", "latest_train_state.pt")
 SAVING = ".yunmo_saving"
 """Stands in a checkpoint's folder from the start of its save until its manifest does."""
 
@@ -36,21 +32,15 @@ def latest_checkpoint(folder: Path) -> Path | None:
     if (folder / TRACKER).exists():
         text = (folder / TRACKER).read_text(errors="replace").strip()
         if not re.fullmatch(r"[0-9]{1,18}|release", text):
-            raise ConfigError(
-                f"{folder / TRACKER} is corrupt: it holds {text[:40]!r}, not a step. {_repair(folder)}"
-            )
+            raise ConfigError(f"{folder / TRACKER} is corrupt: it holds {text[:40]!r}, not a step. {_repair(folder)}")
         checkpoint = checkpoint_path(folder, text if text == "release" else int(text))
         if not checkpoint.is_dir():
-            raise ConfigError(
-                f"{folder / TRACKER} names {checkpoint.name}, which is missing. {_repair(folder)}"
-            )
+            raise ConfigError(f"{folder / TRACKER} names {checkpoint.name}, which is missing. {_repair(folder)}")
         return checkpoint
     if complete := _complete(folder):  # the first save was cut off just before its tracker
         return complete[-1]
     foreign = [
-        path
-        for path in folder.glob("iter_*")
-        if (path / "metadata.json").exists() and not (path / SAVING).exists()
+        path for path in folder.glob("iter_*") if (path / "metadata.json").exists() and not (path / SAVING).exists()
     ]
     if foreign or (folder / STATE_TRACKER).exists():
         raise ConfigError(f"{folder} has had checkpoints, but has no {TRACKER}. {_repair(folder)}")
@@ -68,9 +58,7 @@ def _repair(folder: Path, damaged: Path | None = None) -> str:
 
 
 def damage_error(checkpoint: Path, problem: str) -> ConfigError:
-    return ConfigError(
-        f"Checkpoint {checkpoint} is corrupt: {problem}. {_repair(checkpoint.parent, checkpoint)}"
-    )
+    return ConfigError(f"Checkpoint {checkpoint} is corrupt: {problem}. {_repair(checkpoint.parent, checkpoint)}")
 
 
 def read_manifest(checkpoint: Path) -> dict[str, Any] | None:
@@ -117,15 +105,10 @@ def data_files(checkpoint: Path) -> list[str]:
     return sorted(str(path.relative_to(checkpoint)) for path in files)
 
 
-def write_manifest(
-    checkpoint: Path, manifest: Mapping[str, Any], known_sums: Mapping[str, int] | None = None
-) -> None:
+def write_manifest(checkpoint: Path, manifest: Mapping[str, Any], known_sums: Mapping[str, int] | None = None) -> None:
     """The last step of a save: a folder with a manifest is complete."""
     names = data_files(checkpoint)
-    sums = {
-        **(known_sums or {}),
-        **checksums(checkpoint, (name for name in names if name not in (known_sums or {}))),
-    }
+    sums = {**(known_sums or {}), **checksums(checkpoint, (name for name in names if name not in (known_sums or {})))}
     files = {name: {"bytes": (checkpoint / name).stat().st_size, "crc32": sums[name]} for name in names}
     replace_text(checkpoint / MANIFEST, json.dumps({**manifest, "files": files}, indent=1) + "\n")
     (checkpoint / SAVING).unlink(missing_ok=True)

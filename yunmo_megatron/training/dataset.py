@@ -64,11 +64,7 @@ def choose_data(plan: Plan, *, prepare: bool = True) -> dict[str, Any] | None:
             )
     _check_tokenizer_flags(plan, record, named)
     # The text is tokenized already, so training needs only the vocabulary's size and its end-of-document id.
-    plan.chosen |= {
-        "tokenizer-type": "NullTokenizer",
-        "tokenizer-model": None,
-        "null-tokenizer-eod-id": record["eod"],
-    }
+    plan.chosen |= {"tokenizer-type": "NullTokenizer", "tokenizer-model": None, "null-tokenizer-eod-id": record["eod"]}
     plan.default("vocab-size", record["vocab_size"])
     return record
 
@@ -83,9 +79,7 @@ def _check_tokenizer_flags(plan: Plan, record: dict[str, Any], named: str | None
         from yunmo_megatron.data.tokenizers import load_tokenizer
 
         if load_tokenizer(named).record()["fingerprint"] != record["fingerprint"]:
-            raise ConfigError(
-                f"{made_with}, which is not {named}. Prepare it again with --tokenizer {named}."
-            )
+            raise ConfigError(f"{made_with}, which is not {named}. Prepare it again with --tokenizer {named}.")
     elif (kind := plan.flags.get("tokenizer-type", "NullTokenizer")) != "NullTokenizer":
         raise ConfigError(f"{made_with}, not with --tokenizer-type {kind}. Drop the tokenizer flags.")
 

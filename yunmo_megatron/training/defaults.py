@@ -8,13 +8,7 @@ from yunmo_megatron.training.geometry import Geometry
 from yunmo_megatron.training.layout import check_layout
 from yunmo_megatron.training.plan import Plan
 
-_OTHER_DATASETS = (
-    "sft",
-    "fim-data",
-    "use-varlen-dataset",
-    "sequence-packing-scheduler",
-    "dynamic-context-parallel",
-)
+_OTHER_DATASETS = ("sft", "fim-data", "use-varlen-dataset", "sequence-packing-scheduler", "dynamic-context-parallel")
 
 
 def geometry_of(plan: Plan) -> Geometry:
@@ -30,18 +24,14 @@ def check_plan(plan: Plan, world: int) -> None:
     flags, selection, geometry = plan.flags, plan.selection, geometry_of(plan)
     args = geometry.args
     if geometry.hybrid and args.num_layers not in (None, len(geometry.layers)):
-        raise ConfigError(
-            f"--num-layers {args.num_layers} contradicts --hybrid-layer-pattern, which sets the layers."
-        )
+        raise ConfigError(f"--num-layers {args.num_layers} contradicts --hybrid-layer-pattern, which sets the layers.")
     if not (args.train_iters or args.train_samples):
         raise ConfigError("--train-iters must be set, and positive.")
     if "lr" not in flags and "muonclip" not in selection:
         raise ConfigError("--lr must be set.")
     for flag in _OTHER_DATASETS:
         if flag in flags:
-            raise ConfigError(
-                f"--{flag} needs a forward step of your own. Start your script with `yunmo run`."
-            )
+            raise ConfigError(f"--{flag} needs a forward step of your own. Start your script with `yunmo run`.")
     engine = uses_transformer_engine(plan)
     if args.dataloader_inter_document_masking and args.context_parallel_size > 1 and engine:
         raise ConfigError("Packed documents under context parallelism need --transformer-impl local.")

@@ -26,20 +26,14 @@ def make_console(file: Any = None) -> Console:
 
 
 def patch_table(selection: Selection, notes: Mapping[str, Sequence[str]]) -> Table:
-    table = Table(
-        "patch", "why", "settings and choices", title=f"Patches, on {selection.device}", title_justify="left"
-    )
+    table = Table("patch", "why", "settings and choices", title=f"Patches, on {selection.device}", title_justify="left")
     for patch in selection.patches:
         given = [
-            f"{key}={selection.options[patch.name][key]}"
-            for key in patch.options
-            if key in selection.given[patch.name]
+            f"{key}={selection.options[patch.name][key]}" for key in patch.options if key in selection.given[patch.name]
         ]
         engine = [f"{key}={getattr(selection.engine, key)}" for key in patch.engine_defaults]
         table.add_row(
-            patch.name,
-            selection.reasons[patch.name],
-            "\n".join([*given, *engine, *notes.get(patch.name, ())]),
+            patch.name, selection.reasons[patch.name], "\n".join([*given, *engine, *notes.get(patch.name, ())])
         )
     return table
 
@@ -59,17 +53,14 @@ class Display:
     def capture(self, directory: Path | None, name: str) -> None:
         """From here on, whatever else the process prints goes to this rank's log, C++ included."""
         folder = (
-            directory
-            or Path("yunmo-logs" if os.access(".", os.W_OK) else tempfile.mkdtemp(prefix="yunmo-")) / name
+            directory or Path("yunmo-logs" if os.access(".", os.W_OK) else tempfile.mkdtemp(prefix="yunmo-")) / name
         )
         self.log = folder / f"rank{self.rank}.log"
         try:
             folder.mkdir(parents=True, exist_ok=True)
             descriptor = os.open(self.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
         except OSError as error:
-            raise ConfigError(
-                f"Cannot write the log {self.log}: {error.strerror}. Choose another --log-dir."
-            ) from None
+            raise ConfigError(f"Cannot write the log {self.log}: {error.strerror}. Choose another --log-dir.") from None
         for stream, number in ((sys.stdout, 1), (sys.stderr, 2)):
             stream.flush()
             os.dup2(descriptor, number)
@@ -88,15 +79,8 @@ class Display:
     def start(self, step: int, last_step: int) -> None:
         self._first_step, self._last_step = step, last_step
         if self.console.is_terminal and self.log and self.rank == 0:
-            columns = (
-                BarColumn(),
-                MofNCompleteColumn(),
-                TimeRemainingColumn(),
-                TextColumn("{task.description}"),
-            )
-            self._progress = Progress(
-                *columns, console=self.console, redirect_stdout=False, redirect_stderr=False
-            )
+            columns = (BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), TextColumn("{task.description}"))
+            self._progress = Progress(*columns, console=self.console, redirect_stdout=False, redirect_stderr=False)
             self._progress.add_task("", total=last_step, completed=step)
             self._progress.start()
 

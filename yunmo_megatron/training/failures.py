@@ -24,8 +24,7 @@ def describe_failure(error: BaseException, plan: Plan, rank: int, log: Path | No
         )
     frames = traceback.extract_tb(error.__traceback__)
     checking = any(
-        frame.name in ("validate_args", "__post_init__", "validate", "check_checkpoint_args")
-        for frame in frames
+        frame.name in ("validate_args", "__post_init__", "validate", "check_checkpoint_args") for frame in frames
     )
     if checking and isinstance(error, AssertionError | ValueError | RuntimeError):
         return f"error: Megatron refuses these settings: {str(error) or frames[-1].line}", 2

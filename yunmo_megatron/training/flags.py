@@ -69,9 +69,7 @@ def normalize(flag: str, value: Any) -> Any:
     entry = _stored()["flags"].get(flag)
     if entry is None:
         if metadata.version("megatron-core") == _stored()["megatron-core"]:
-            raise ConfigError(
-                f"Unknown flag --{flag}. {suggest(f'--{flag}', (f'--{f}' for f in _stored()['flags']))}"
-            )
+            raise ConfigError(f"Unknown flag --{flag}. {suggest(f'--{flag}', (f'--{f}' for f in _stored()['flags']))}")
         return value or None if isinstance(value, bool) else value  # a later Megatron may know it
     if value is None or value is False:
         return None
@@ -80,9 +78,7 @@ def normalize(flag: str, value: Any) -> Any:
             raise ConfigError(f"--{flag} needs a value.")
         return True
     if entry["takes"] == 0:
-        raise ConfigError(
-            f"--{flag} is a switch and takes no value; in a recipe, true or false. Got {value!r}."
-        )
+        raise ConfigError(f"--{flag} is a switch and takes no value; in a recipe, true or false. Got {value!r}.")
     values = [_typed(flag, entry, item) for item in (value if isinstance(value, list) else [value])]
     if entry["takes"] == 1 and len(values) != 1:
         raise ConfigError(f"--{flag} takes one value, got {value!r}. Quote it if it is one piece of text.")
@@ -113,7 +109,7 @@ def default_of(flag: str) -> Any:
 
 
 def to_argv(flags: Mapping[str, Any]) -> list[str]:
-    words = []
+    words: list[str] = []
     for flag, value in flags.items():
         spelling = _stored()["flags"].get(flag, {}).get("spelling", f"--{flag}")
         values = [] if value is True else value if isinstance(value, list) else [value]

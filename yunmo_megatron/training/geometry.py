@@ -71,22 +71,14 @@ class Geometry:
             gate = narrow if self.model.kda_two_stage_gates else hidden * self.kda_width
             return hidden * (4 * self.kda_width + args.linear_num_key_heads) + 2 * gate
         if symbol == "*":
-            return (
-                hidden * self.head_width * ((2 + args.attention_output_gate) * self.heads + 2 * self.groups)
-            )
+            return hidden * self.head_width * ((2 + args.attention_output_gate) * self.heads + 2 * self.groups)
         if symbol == "+":
             queries = self.heads * self.attention_widths("+")[1]
             query = args.q_lora_rank * (hidden + queries) if args.q_lora_rank else hidden * queries
             up = args.kv_lora_rank * self.heads * (args.qk_head_dim + args.v_head_dim)
-            return (
-                query
-                + hidden * (args.kv_lora_rank + args.qk_pos_emb_head_dim + self.heads * args.v_head_dim)
-                + up
-            )
+            return query + hidden * (args.kv_lora_rank + args.qk_pos_emb_head_dim + self.heads * args.v_head_dim) + up
         if symbol == "E":
-            return self.mlp_weights(args.moe_shared_expert_intermediate_size or 0) + hidden * (
-                args.num_experts or 0
-            )
+            return self.mlp_weights(args.moe_shared_expert_intermediate_size or 0) + hidden * (args.num_experts or 0)
         return self.mlp_weights(self.ffn) if symbol == "-" else 0
 
     @property
@@ -112,8 +104,6 @@ def _gpt_layers(args: Namespace) -> str:
     frequency = args.moe_layer_freq
     if isinstance(frequency, str):  # a pattern is a Python expression, which only Megatron evaluates
         frequency = int(frequency) if frequency.isdigit() else 1
-    sparse = (
-        frequency if isinstance(frequency, list) else [i % frequency == 0 for i in range(args.num_layers)]
-    )
+    sparse = frequency if isinstance(frequency, list) else [i % frequency == 0 for i in range(args.num_layers)]
     mixer = "+" if args.multi_latent_attention else "*"
     return "".join(mixer + ("E" if args.num_experts and has_experts else "-") for has_experts in sparse)

@@ -59,9 +59,7 @@ def explain_a_failed_save(
         return original(iteration, *args, **kwargs)
     except (OSError, CheckpointException) as error:
         causes = (
-            [failure for failure, _ in error.failures.values()]
-            if isinstance(error, CheckpointException)
-            else [error]
+            [failure for failure, _ in error.failures.values()] if isinstance(error, CheckpointException) else [error]
         )
         raise TrainingError(
             f"Saving step {iteration} failed: {causes[0]}. If the disk is full, free some space. "
@@ -115,9 +113,7 @@ def load_the_checkpoint_that_was_checked(
 # Stock lets only rank 0 build a dataset's indices, and so needs a cache that all nodes share.
 _BUILD_INDICES = "megatron.core.datasets.gpt_dataset:GPTDataset._build_document_sample_shuffle_indices"
 patch.rewrite(
-    _BUILD_INDICES,
-    "not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0",
-    becomes="True",
+    _BUILD_INDICES, "not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0", becomes="True"
 )
 
 

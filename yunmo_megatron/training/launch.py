@@ -100,27 +100,20 @@ def run_script(plan: Plan, options: LaunchOptions, script: Path, arguments: Sequ
                 return [StepGuard(Start()), monitor]
 
             state.update(
-                manifest=lambda: manifest | {"megatron": flags_of_script(), "tokenizer": None},
-                callbacks=callbacks,
+                manifest=lambda: manifest | {"megatron": flags_of_script(), "tokenizer": None}, callbacks=callbacks
             )
             try:
                 runpy.run_path(str(script), run_name="__main__")
             finally:
-                if monitor.first is None and isinstance(
-                    sys.exception(), SystemExit | None
-                ):  # it has its own loop
-                    display.say(
-                        patch_table(plan.selection, {name: s.notes for name, s in handle.settings.items()})
-                    )
+                if monitor.first is None and isinstance(sys.exception(), SystemExit | None):  # it has its own loop
+                    display.say(patch_table(plan.selection, {name: s.notes for name, s in handle.settings.items()}))
                     show_fired(display, handle, [handle.report()])
 
 
 @contextmanager
 def _patched(plan: Plan) -> Iterator[tuple[Handle, dict[str, Any]]]:
     """The plan's patches, and the launcher's own with the state that it works from."""
-    own = replace(
-        plan.selection, patches=(hooks.patch,), options={"launcher": {}}, given={"launcher": frozenset()}
-    )
+    own = replace(plan.selection, patches=(hooks.patch,), options={"launcher": {}}, given={"launcher": frozenset()})
     with install(plan.selection) as handle, install(own) as launcher:
         yield handle, launcher.settings["launcher"].state
 
@@ -134,9 +127,7 @@ def _rank_of_a_job(
     meeting.agree(manifest)
     try:
         if capture:
-            name = meeting.store.compare_set(
-                "log name", "", f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
-            )
+            name = meeting.store.compare_set("log name", "", f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}")
             display.capture(options.log_dir, name.decode())
         for note in plan.notes:
             display.say(note)

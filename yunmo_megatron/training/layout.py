@@ -75,9 +75,7 @@ def check_layout(geometry: Geometry, world: int, patches: Patches, *, needs_ulys
         return sum(steps), -layout.replica
 
     if nearest := min(workable_layouts(geometry, world, patches), key=distance, default=None):
-        changed = [
-            f"--{flag} {size}" for flag, size in nearest.flags().items() if size != asked.flags()[flag]
-        ]
+        changed = [f"--{flag} {size}" for flag, size in nearest.flags().items() if size != asked.flags()[flag]]
         advice += f" The nearest layout that works on {world} rank{'s' * (world > 1)} is {' '.join(changed)}."
     raise ConfigError(problem + advice)
 
@@ -114,17 +112,11 @@ def problems(geometry: Geometry, layout: Layout, world: int, patches: Patches) -
         (geometry.heads, "attention heads", True),
         (args.linear_num_key_heads, "KDA heads", "K" in layers),
         (geometry.ffn, "feed-forward channels", "-" in layers),
-        (
-            args.kv_lora_rank + args.qk_pos_emb_head_dim,
-            "channels of MLA's latent and shared key",
-            "+" in layers,
-        ),
+        (args.kv_lora_rank + args.qk_pos_emb_head_dim, "channels of MLA's latent and shared key", "+" in layers),
     ):
         if present and count % tensor:
             yield f"{count} {what} do not divide among {tensor} tensor-parallel ranks."
-    if "*" in layers and (
-        geometry.heads % geometry.groups or (geometry.groups % tensor and tensor % geometry.groups)
-    ):
+    if "*" in layers and (geometry.heads % geometry.groups or (geometry.groups % tensor and tensor % geometry.groups)):
         yield f"{geometry.groups} query groups fit neither {geometry.heads} heads nor {tensor} tensor-parallel ranks."
     if (args.num_experts or 1) % expert:
         yield f"{args.num_experts or 0} experts do not divide among {expert} expert-parallel ranks."
@@ -147,26 +139,16 @@ def problems(geometry: Geometry, layout: Layout, world: int, patches: Patches) -
         if attends and geometry.heads % (tensor * degree * options["head_groups"]):
             rounds = f" in {options['head_groups']} head groups" * (options["head_groups"] > 1)
             yield f"{geometry.heads} attention heads do not divide among TP={tensor} x {degree} Ulysses ranks{rounds}."
-        if (
-            "K" in layers
-            and options["kda_mode"] == "headwise"
-            and args.linear_num_key_heads % (tensor * context)
-        ):
+        if "K" in layers and options["kda_mode"] == "headwise" and args.linear_num_key_heads % (tensor * context):
             yield f"{args.linear_num_key_heads} KDA heads do not divide among TP={tensor} x CP={context} ranks."
 
 
 def _pipeline_problems(geometry: Geometry, stages: int) -> Iterator[str]:
     args = geometry.args
     segments = (args.hybrid_layer_pattern or "").partition("/")[0].count("|") + 1
-    uneven = (
-        "decoder_first_pipeline_num_layers",
-        "decoder_last_pipeline_num_layers",
-        "pipeline_model_parallel_layout",
-    )
+    uneven = ("decoder_first_pipeline_num_layers", "decoder_last_pipeline_num_layers", "pipeline_model_parallel_layout")
     counted = "account_for_embedding_in_pipeline_split", "account_for_loss_in_pipeline_split"
-    count = len(geometry.layers) // (1 if geometry.hybrid else 2) + sum(
-        getattr(args, name) for name in counted
-    )
+    count = len(geometry.layers) // (1 if geometry.hybrid else 2) + sum(getattr(args, name) for name in counted)
     if segments > 1:
         if segments % stages or stages == 1:
             yield f"The {segments} parts of --hybrid-layer-pattern do not divide among {stages} pipeline stages."

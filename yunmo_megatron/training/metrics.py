@@ -30,9 +30,7 @@ def read_metrics(path: Path) -> list[dict[str, Any]]:
             ) from None
         if record is not None:
             if record.get("format_version", 1) != METRICS_FORMAT_VERSION:
-                raise ConfigError(
-                    f"{path}, line {number}: written by a later release. Upgrade yunmo_megatron."
-                )
+                raise ConfigError(f"{path}, line {number}: written by a later release. Upgrade yunmo_megatron.")
             records.append(record)
     return records
 

@@ -21,15 +21,7 @@ from yunmo_megatron.training.geometry import Geometry
 from yunmo_megatron.training.metrics import MetricsFile
 from yunmo_megatron.training.resume import Start
 
-_PEAK_TFLOPS = {
-    "H100 PCIe": 756,
-    "H100 NVL": 835,
-    "H100": 989,
-    "H200": 989,
-    "H800": 989,
-    "A100": 312,
-    "A800": 312,
-}
+_PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200": 989, "H800": 989, "A100": 312, "A800": 312}
 """Dense 16-bit rates from the datasheets. The first name that matches counts."""
 
 
@@ -65,9 +57,7 @@ class StepGuard(Callback):
             return
         files = self.start.manifest["files"]
         sums = checksums(self.start.checkpoint, sorted(files)[dist.get_rank() :: dist.get_world_size()])
-        changed = [
-            name for part in from_all_ranks(sums) for name in part if part[name] != files[name]["crc32"]
-        ]
+        changed = [name for part in from_all_ranks(sums) for name in part if part[name] != files[name]["crc32"]]
         if changed:
             raise damage_error(self.start.checkpoint, f"{changed[0]} does not match its checksum")
 
@@ -89,9 +79,7 @@ class StepGuard(Callback):
 
 
 class Monitor(Callback):
-    def __init__(
-        self, handle: Handle, display: Display, metrics: MetricsFile | None, counter: Any = None
-    ) -> None:
+    def __init__(self, handle: Handle, display: Display, metrics: MetricsFile | None, counter: Any = None) -> None:
         """`counter` is the `ForwardStep`, where it is ours; else every step is taken to be full."""
         self.handle, self.display, self.metrics, self.counter = handle, display, metrics, counter
         self.first: Mapping[str, Any] | None = None
@@ -111,19 +99,13 @@ class Monitor(Callback):
         if step and (writer := get_tensorboard_writer()):
             from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
-            writer.file_writer.add_event(
-                Event(step=step + 1, session_log=SessionLog(status=SessionLog.START))
-            )
+            writer.file_writer.add_event(Event(step=step + 1, session_log=SessionLog(status=SessionLog.START)))
         self.last_step = args.train_iters or args.train_samples // args.global_batch_size
         self.display.start(step, self.last_step)
 
     def on_train_step_start(self, context: CallbackContext) -> None:
         self.began = time.perf_counter()
-        rates = [
-            float(group["lr"])
-            for group in context.optimizer.param_groups
-            if group.get("default_config", True)
-        ]
+        rates = [float(group["lr"]) for group in context.optimizer.param_groups if group.get("default_config", True)]
         self.lr = max(rates, default=0.0)
 
     def on_train_step_end(self, context: CallbackContext) -> None:
@@ -156,8 +138,7 @@ class Monitor(Callback):
             record["peak_memory_gib"] = memory
         for settings in self.handle.settings.values():
             record |= {
-                key: value.item() if torch.is_tensor(value) else value
-                for key, value in settings.metrics.items()
+                key: value.item() if torch.is_tensor(value) else value for key, value in settings.metrics.items()
             }
         self._publish(record)
 
@@ -202,9 +183,7 @@ class Monitor(Callback):
             self.metrics.append(record)
         self.display.step(record)
         # Megatron writes the other four itself.
-        extras = {
-            f"yunmo/{k}": float(v) for k, v in record.items() if k not in ("step", "loss", "grad_norm", "lr")
-        }
+        extras = {f"yunmo/{k}": float(v) for k, v in record.items() if k not in ("step", "loss", "grad_norm", "lr")}
         if record["step"] % get_args().tensorboard_log_interval == 0:
             if writer := get_tensorboard_writer():
                 for key, value in extras.items():

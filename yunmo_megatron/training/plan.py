@@ -47,9 +47,7 @@ class Plan:
 
 
 def make_plan(
-    layers: Sequence[Recipe],
-    visible_device: Callable[[], Device],
-    check: Callable[[Plan], None] = lambda plan: None,
+    layers: Sequence[Recipe], visible_device: Callable[[], Device], check: Callable[[Plan], None] = lambda plan: None
 ) -> Plan:
     """Later layers win. `check` first sees the plan for a GPU, so that a mistake shows before the slow look for one."""
     catalog = Catalog.installed()
@@ -92,36 +90,26 @@ def own_flags(patch: Patch) -> list[str]:
 
 
 def _merge(layer: Recipe, request: Request, flags: Flags, catalog: Catalog) -> None:
-    for name in (
-        name for name, switch in layer.switches.items() if switch == "off" and name not in catalog.broken
-    ):
+    for name in (name for name, switch in layer.switches.items() if switch == "off" and name not in catalog.broken):
         patch = catalog[name]
         key = next(iter(patch.engine_off), None)
         if key in layer.engine and layer.engine[key] != patch.engine_off[key]:
-            raise ConfigError(
-                f"Patch '{name}' is switched off, but engine.{key} asks for it. Drop one of the two."
-            )
+            raise ConfigError(f"Patch '{name}' is switched off, but engine.{key} asks for it. Drop one of the two.")
     for patch in catalog:  # switching a patch off by its engine field takes what an earlier layer set for it
         key = next(iter(patch.engine_off), None)
         if key in layer.engine and layer.engine[key] == patch.engine_off[key]:
-            request.engine = {
-                name: value for name, value in request.engine.items() if name not in patch.engine_off
-            }
+            request.engine = {name: value for name, value in request.engine.items() if name not in patch.engine_off}
     request.engine.update(layer.engine)
     request.model.update(layer.model)
     own, options = dict(layer.megatron), {name: dict(given) for name, given in layer.options.items()}
     for patch in catalog:
         if patch.name in request.named:
-            _flags_to_options(
-                patch, own, options.setdefault(patch.name, {}), request.options.get(patch.name, {})
-            )
+            _flags_to_options(patch, own, options.setdefault(patch.name, {}), request.options.get(patch.name, {}))
     for name, given in options.items():
         request.options.setdefault(catalog[name].name, {}).update(given)
     for flag, value in own.items():
         value = normalize(flag, value)
-        rivals = [
-            other for group in _ALTERNATIVES if flag in group and value for other in group if other not in own
-        ]
+        rivals = [other for group in _ALTERNATIVES if flag in group and value for other in group if other not in own]
         for dropped in (flag, *rivals):
             flags.pop(dropped, None)
         if value is not None:
@@ -138,13 +126,9 @@ def _flags_to_options(patch: Patch, flags: Flags, given: dict[str, Any], earlier
         for index, flag in enumerate(option.flags):
             if flag in flags:
                 parts[index] = _option_value(flag, flags.pop(flag), option.default)
-        value = option.convert(
-            parts if len(parts) > 1 else parts[0], f"--{option.flags[0]} ({patch.name}.{name})"
-        )
+        value = option.convert(parts if len(parts) > 1 else parts[0], f"--{option.flags[0]} ({patch.name}.{name})")
         if name in given and value != option.convert(given[name], f"{patch.name}.{name}"):
-            raise ConfigError(
-                f"{patch.name}.{name} is {given[name]}, but --{option.flags[0]} says {value}. Drop one."
-            )
+            raise ConfigError(f"{patch.name}.{name} is {given[name]}, but --{option.flags[0]} says {value}. Drop one.")
         given[name] = value
 
 
@@ -169,9 +153,5 @@ def _placed(places: dict[str, str]) -> Iterator[None]:
                 section, [path, f"option '{key}'"]
             )
             matches = (re.search(re.escape(spelling) + r"(?![\w-])", message) for spelling in spellings)
-            found += [
-                (match.start(), place)
-                for match in matches
-                if match and match.start() < 40 and place != "--set"
-            ]
+            found += [(match.start(), place) for match in matches if match and match.start() < 40 and place != "--set"]
         raise (ConfigError(f"{min(found)[1]}: {message}") if found else error) from None

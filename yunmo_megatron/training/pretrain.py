@@ -47,7 +47,5 @@ def flags_of_script() -> Flags:
     words = sys.argv[next((i for i, word in enumerate(sys.argv) if word.startswith("--")), len(sys.argv)) :]
     given = command_line_recipe([], [], [], words).megatron
     return {
-        flag: normalize(flag, value)
-        for flag, value in given.items()
-        if is_megatron_flag(flag) and flag != "yaml-cfg"
+        flag: normalize(flag, value) for flag, value in given.items() if is_megatron_flag(flag) and flag != "yaml-cfg"
     }

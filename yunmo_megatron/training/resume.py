@@ -43,9 +43,7 @@ class Start:
 def choose_start(plan: Plan) -> Start:
     """`--save`'s own latest checkpoint; else `--load`'s; else none. Sets Megatron's flags to match."""
     flags = plan.flags
-    save, load, pretrained = (
-        Path(flags[f]) if f in flags else None for f in ("save", "load", "pretrained-checkpoint")
-    )
+    save, load, pretrained = (Path(flags[f]) if f in flags else None for f in ("save", "load", "pretrained-checkpoint"))
     checkpoint = latest_checkpoint(save) if save else None
     if checkpoint and checkpoint.name != "release":
         # What applied to the first start, from other weights, must not apply to a restart.
@@ -55,17 +53,13 @@ def choose_start(plan: Plan) -> Start:
         if load and not (save and load.resolve() == save.resolve()):
             checkpoint = latest_checkpoint(load)
             if checkpoint is None and pretrained is None:
-                raise ConfigError(
-                    f"--load {load} holds no checkpoint. Name the folder that has the iter_* folders."
-                )
+                raise ConfigError(f"--load {load} holds no checkpoint. Name the folder that has the iter_* folders.")
         if checkpoint is None and pretrained:
             checkpoint, plan.chosen["finetune"] = latest_checkpoint(pretrained), True
             if checkpoint is None:
                 raise ConfigError(f"--pretrained-checkpoint {pretrained} holds no checkpoint.")
         if save:
-            plan.notes.append(
-                f"{save} has no complete checkpoint yet{'' if checkpoint else ': starting afresh'}."
-            )
+            plan.notes.append(f"{save} has no complete checkpoint yet{'' if checkpoint else ': starting afresh'}.")
     plan.chosen |= {"load": None, "pretrained-checkpoint": None} if load or pretrained else {}
     if checkpoint is None:
         return Start()
@@ -74,9 +68,7 @@ def choose_start(plan: Plan) -> Start:
         if not checkpoint.is_dir():
             raise ConfigError(f"--ckpt-step {step}: {checkpoint} does not exist.")
     plan.chosen["load"] = str(checkpoint.parent)
-    start = Start(
-        checkpoint, read_manifest(checkpoint), checkpoint.name == "release" or "finetune" in plan.final_flags
-    )
+    start = Start(checkpoint, read_manifest(checkpoint), checkpoint.name == "release" or "finetune" in plan.final_flags)
     plan.notes.append(
         f"Starting from the weights in {checkpoint}."
         if start.weights_only

@@ -3,13 +3,7 @@
 from importlib import metadata
 from pathlib import Path
 
-from yunmo_megatron.config.presets import (
-    CONFIG_KEYS,
-    card_name,
-    read_presets,
-    tuned_presets_path,
-    write_presets,
-)
+from yunmo_megatron.config.presets import CONFIG_KEYS, card_name, read_presets, tuned_presets_path, write_presets
 from yunmo_megatron.registry import Handle
 
 
@@ -20,13 +14,8 @@ def keep_tuned(handle: Handle, output: Path | None) -> str:
     autotuned = handle.settings["kernel-presets"].state["autotuned"]
     if not autotuned:
         return "No kernel needed tuning, so nothing was written."
-    tuned = {
-        name: {key: getattr(kernel.best_config, key) for key in CONFIG_KEYS}
-        for name, kernel in autotuned.items()
-    }
+    tuned = {name: {key: getattr(kernel.best_config, key) for key in CONFIG_KEYS} for name, kernel in autotuned.items()}
     path = output or tuned_presets_path(card_name())
     earlier = read_presets(path) if path.exists() else {}
-    write_presets(
-        path, earlier | tuned, f"{torch.cuda.get_device_name()}, Triton {metadata.version('triton')}"
-    )
+    write_presets(path, earlier | tuned, f"{torch.cuda.get_device_name()}, Triton {metadata.version('triton')}")
     return f"Tuned {len(tuned)} kernels; the presets are in {path}."

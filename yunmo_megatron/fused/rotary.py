@@ -25,7 +25,7 @@ class _Rotate(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         return _launch(gradient, ctx.angles, ctx.scale, -1.0), None, None
 
 
@@ -52,10 +52,11 @@ def _launch(x: Tensor, angles: Tensor, scale: float, direction: float) -> Tensor
 
 
 @triton.jit
-def _rotate(  # type: ignore[no-untyped-def]
-    x, angles, out, x_token, x_batch, x_head, batch, scale, direction,
-    H: tl.constexpr, D: tl.constexpr, HALF: tl.constexpr, HEADS: tl.constexpr, CHANNELS: tl.constexpr,
-):  # fmt: skip
+def _rotate(
+    x: tl.tensor, angles: tl.tensor, out: tl.tensor, x_token: tl.tensor, x_batch: tl.tensor, x_head: tl.tensor,
+    batch: tl.tensor, scale: tl.tensor, direction: tl.tensor, H: tl.constexpr, D: tl.constexpr, HALF: tl.constexpr,
+    HEADS: tl.constexpr, CHANNELS: tl.constexpr,
+) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     head, channel = tl.arange(0, HEADS).to(tl.int64)[:, None], tl.arange(0, CHANNELS)[None, :]
     inside = (head < H) & (channel < HALF)

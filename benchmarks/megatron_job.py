@@ -1,0 +1,74 @@
+"""A job on Megatron: `yunmo train`, with a callback that times and profiles."""
+
+import shlex
+import statistics
+import time
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import megatron.training.training  # noqa: F401  (slow, so done while the job waits its turn)
+import torch
+from megatron.training.callbacks import Callback, CallbackContext
+
+from benchmarks.jobs import Job, Result
+from yunmo_megatron.cli.parser import parse_command_line
+from yunmo_megatron.cli.training import launch_options, recipe_layers, training_plan
+from yunmo_megatron.training import launch
+from yunmo_megatron.training.metrics import read_metrics
+
+
+class Clock(Callback):
+    """A step lasts from the end of the one before to its own, so that logging and data loading count."""
+
+    def __init__(self, job: Job) -> None:
+        self.job, self.ends, self.optimizer_ms = job, list[float](), list[float]()
+        self.kernel_ms: Counter[str] = Counter()
+
+    def on_train_start(self, context: CallbackContext) -> None:
+        step = context.optimizer.step
+
+        def timed_step() -> Any:
+            self.events = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
+            self.events[0].record()
+            result = step()
+            self.events[1].record()
+            return result
+
+        context.optimizer.step = timed_step
+        self.ends.append(time.perf_counter())
+
+    def on_train_step_end(self, context: CallbackContext) -> None:
+        torch.cuda.synchronize()
+        self.ends.append(time.perf_counter())
+        done, timed = len(self.ends) - 1, self.job.warm_up + self.job.steps
+        if self.job.warm_up < done <= timed:
+            self.optimizer_ms.append(self.events[0].elapsed_time(self.events[1]))
+        if self.job.profile and done == timed:
+            self.profiler = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
+            self.profiler.start()
+        elif done > timed:
+            self.profiler.stop()
+            for event in self.profiler.events():
+                if event.device_type.name == "CUDA":
+                    self.kernel_ms[event.name[:200]] += event.device_time / 1e3
+
+
+def run(job: Job, folder: Path) -> tuple[list[float], int, Result]:
+    steps, clock = job.warm_up + job.steps + job.profile, Clock(job)
+    own = f"--train-iters {steps} --metrics {folder}/metrics --log-dir {folder}"
+    args = parse_command_line(["train", *shlex.split(f"{own} {job.arguments}")])
+    plan = training_plan(recipe_layers(args))
+    launch.train(plan, replace(launch_options(args), callbacks=lambda _: [clock]))
+    records, flags = read_metrics(folder / "metrics"), plan.flags
+    tokens = flags["seq-length"] * flags.get("global-batch-size", flags["micro-batch-size"])
+    timed = records[job.warm_up : job.warm_up + job.steps]
+    extras = {
+        "GFLOP/token": statistics.median(r.get("mfu", 0) * 989e3 / r["tokens_per_second"] for r in timed),
+        "optimizer, ms": statistics.median(clock.optimizer_ms),
+        "records": records,
+        "kernels": dict(clock.kernel_ms.most_common()),
+        "output": (folder / "output").read_text().splitlines(),
+    }
+    return clock.ends, tokens, extras

@@ -1,0 +1,1 @@
+"""Fewer passes over memory, and fewer launches, for the same maths. Plain PyTorch, Triton and Liger."""
