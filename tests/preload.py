@@ -1,8 +1,8 @@
 """Imported once by the process from which test ranks are forked: importing Megatron takes many seconds."""
 
 import gc
-import os
 import importlib
+import os
 import pkgutil
 import warnings
 

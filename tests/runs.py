@@ -58,14 +58,14 @@ def train(arguments, world=1, *, succeeds=True, metrics=None, **options):
     return run
 
 
-def tensors(folder, prefix=""):
+def tensors(folder, prefix="", vocabulary=257):
     """The tensors of a folder's latest checkpoint, whole, whatever the layout was."""
     reader = CheckpointReader(latest_checkpoint(Path(folder)))
     found = {key.removeprefix(prefix): reader.read(key) for key in reader.shapes if key.startswith(prefix)}
     assert found
     # The vocabulary's padding depends on the layout.
     return {
-        key: value[:257] if key.endswith(("word_embeddings.weight", "output_layer.weight")) else value
+        key: value[:vocabulary] if key.endswith(("word_embeddings.weight", "output_layer.weight")) else value
         for key, value in found.items()
     }
 

@@ -69,6 +69,7 @@ def parse_command_line(argv: list[str]) -> Namespace:
     own.add_argument("checkpoint", type=Path, metavar="CHECKPOINT", help="a --save folder, or one step in it")
     own.add_argument("--output", required=True, type=Path, metavar="DIR")
     own.add_argument("--tokenizer", metavar="NAME|DIR|bytes", help="by default the one that the data had")
+    own.add_argument("--recipe", metavar="NAME|FILE", help="describes a checkpoint that has no manifest")
     own.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], help="by default as stored")
     own.add_argument("--max-shard-gib", type=float, default=2.0, metavar="GIB")
 

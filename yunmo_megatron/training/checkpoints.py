@@ -100,6 +100,12 @@ def checksums(checkpoint: Path, names: Iterable[str]) -> dict[str, int]:
     return sums
 
 
+def check_sums(checkpoint: Path, manifest: Mapping[str, Any], sums: Mapping[str, int]) -> None:
+    for name, value in sums.items():
+        if value != manifest["files"][name]["crc32"]:
+            raise damage_error(checkpoint, f"{name} does not match its checksum")
+
+
 def data_files(checkpoint: Path) -> list[str]:
     files = (path for path in checkpoint.rglob("*") if path.is_file() and path.name not in (MANIFEST, SAVING))
     return sorted(str(path.relative_to(checkpoint)) for path in files)

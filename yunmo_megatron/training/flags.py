@@ -108,6 +108,10 @@ def default_of(flag: str) -> Any:
     return entry.get("default") if entry.get("takes") else None
 
 
+def all_values(flags: Mapping[str, Any]) -> Flags:
+    return {flag: default_of(flag) for flag in _stored()["flags"]} | dict(flags)
+
+
 def to_argv(flags: Mapping[str, Any]) -> list[str]:
     words: list[str] = []
     for flag, value in flags.items():

@@ -15,7 +15,7 @@ from megatron.training.callbacks import Callback, CallbackContext
 from yunmo_megatron.errors import TrainingError
 from yunmo_megatron.registry import Handle
 from yunmo_megatron.registry.resolve import NAMED
-from yunmo_megatron.training.checkpoints import checksums, damage_error
+from yunmo_megatron.training.checkpoints import check_sums, checksums
 from yunmo_megatron.training.display import Display, patch_table
 from yunmo_megatron.training.geometry import Geometry
 from yunmo_megatron.training.metrics import MetricsFile
@@ -57,9 +57,8 @@ class StepGuard(Callback):
             return
         files = self.start.manifest["files"]
         sums = checksums(self.start.checkpoint, sorted(files)[dist.get_rank() :: dist.get_world_size()])
-        changed = [name for part in from_all_ranks(sums) for name in part if part[name] != files[name]["crc32"]]
-        if changed:
-            raise damage_error(self.start.checkpoint, f"{changed[0]} does not match its checksum")
+        for part in from_all_ranks(sums):
+            check_sums(self.start.checkpoint, self.start.manifest, part)
 
     def on_train_start(self, context: CallbackContext) -> None:
         """The norm is of all ranks' gradients, and comes before the update; so all stop, with nothing changed."""

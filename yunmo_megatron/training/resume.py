@@ -1,32 +1,17 @@
 """Where a run starts, and whether it may go on from there with today's settings."""
 
-import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from yunmo_megatron.errors import ConfigError
 from yunmo_megatron.registry import Catalog
 from yunmo_megatron.registry.manifest import differences
 from yunmo_megatron.training.checkpoints import checkpoint_path, latest_checkpoint, read_manifest, step_of
+from yunmo_megatron.training.flag_kinds import Kind, kind_of_flag
 from yunmo_megatron.training.flags import default_of
 from yunmo_megatron.training.plan import Plan
-
-Kind = Literal["execution", "training", "model"]
-
-# A flag that matches neither is taken to be the model's, so that an unknown one is refused and not waved through.
-_EXECUTION = re.compile(
-    r"parallel|pipeline|virtual|overlap|distributed|ddp-|bucket|nccl|gloo|cp-|fusion|recompute|offload|cuda-graph|"
-    r"^micro-batch|(^|-)log(-|ging)|tensorboard|wandb|timing|profil|straggler|save|load|ckpt|checkpoint|finetune|"
-    r"eval|exit|workers|data-(cache-)?path|data-args|mock-data|^split$|mmap|tokenizer|rerun|nan|one-logger|"
-    r"^train-(iters|samples)$|scheduler$|transformer-impl|attention-backend|dispatcher|grouped-gemm|deterministic|"
-    r"initialization|init-method|manual-gc|empty-unused|persist|local-rank|divisible-by|max-position|param-layout"
-)
-_TRAINING = re.compile(
-    r"(^|-)lr($|-)|optimizer$|adam|sgd|muon|lion|weight-decay|clip|batch|^seq-length|seed|dropout|loss|bf16|fp16|"
-    r"fp32|fp8|inter-document|reset-|bias-update|load-balancing"
-)
 
 
 @dataclass(frozen=True)
@@ -103,7 +88,8 @@ def check_resume(plan: Plan, start: Start, manifest: Mapping[str, Any], allowed:
     if refused:
         raise ConfigError(
             "\n".join([f"{start.checkpoint} was trained with another model or optimizer:", *refused.values()])
-            + f"\nRestore these, or save to a new folder. To go on all the same, add --allow-change {','.join(refused)}."
+            + "\nRestore these, or save to a new folder. "
+            + f"To go on all the same, add --allow-change {','.join(refused)}."
         )
     if "use-checkpoint-opt-param-scheduler" not in flags:
         plan.default("override-opt-param-scheduler")  # the schedule has been compared here
@@ -134,9 +120,7 @@ def _kind(key: str, flags: Mapping[str, Any]) -> Kind:
             fixed = "lr-decay-iters" in flags or "lr-decay-samples" in flags
             constant = flags.get("lr-decay-style") == "constant" and "lr-warmup-fraction" not in flags
             return "execution" if fixed or constant else "training"
-        if "inter-document" in name or "load-balancing" in name:
-            return "training"
-        return "execution" if _EXECUTION.search(name) else "training" if _TRAINING.search(name) else "model"
+        return kind_of_flag(name)
     if section == "patches":
         patch_name, _, option = name.partition(".")
         patch = Catalog.installed().patches.get(patch_name)
