@@ -16,6 +16,7 @@ from benchmarks.jobs import Job, Result
 from yunmo_megatron.cli.parser import parse_command_line
 from yunmo_megatron.cli.training import launch_options, recipe_layers, training_plan
 from yunmo_megatron.training import launch
+from yunmo_megatron.training.footprint import estimate
 from yunmo_megatron.training.metrics import read_metrics
 
 
@@ -64,10 +65,13 @@ def run(job: Job, folder: Path) -> tuple[list[float], int, Result]:
     records, flags = read_metrics(folder / "metrics"), plan.flags
     tokens = flags["seq-length"] * flags.get("global-batch-size", flags["micro-batch-size"])
     timed = records[job.warm_up : job.warm_up + job.steps]
+    planned = estimate(plan, 1)
     extras = {
         "GFLOP/token": statistics.median(r.get("mfu", 0) * 989e3 / r["tokens_per_second"] for r in timed),
         "optimizer, ms": statistics.median(clock.optimizer_ms),
         "records": records,
+        "planned device GiB": planned.device_gib,
+        "planned host GiB": planned.host_gib,
         "kernels": dict(clock.kernel_ms.most_common()),
         "output": (folder / "output").read_text().splitlines(),
     }

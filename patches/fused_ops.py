@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from yunmo_megatron import Option, Patch, Settings
-from yunmo_patches import FLA, KDA, LIGER, MEGATRON, MODEL, VALIDATE_ARGS
+from yunmo_patches import ATTENTION, FLA, KDA, LIGER, MEGATRON, MODEL, VALIDATE_ARGS
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -40,6 +40,14 @@ def compile_only_what_fuses_something(arguments: dict[str, Any], settings: Setti
     args.bias_dropout_fusion &= args.add_bias_linear or args.hidden_dropout > 0
 
 
+@patch.after("megatron.core.distributed.distributed_data_parallel:DistributedDataParallel.__init__", proof=False)
+def mark_weights_whose_hooks_only_add(wrapper: Any, settings: Settings) -> None:
+    """Unless it overlaps the reduction, this wrapper's hook has nothing to do for a gradient already added."""
+    for module in wrapper.modules():
+        if type(module).__name__ == "SequentialMLP":
+            module.yunmo_hooks_wait = wrapper.ddp_config.overlap_grad_reduce
+
+
 @patch.wrap("megatron.training.kernel_warmup:warmup_training_kernels", proof=False)
 @patch.wrap("megatron.training.initialize:_warmup_jit_function", proof=False)
 def skip_the_warm_up(original: Callable[..., None], settings: Settings, *args: Any, **kwargs: Any) -> None:
@@ -56,6 +64,72 @@ def rotate_in_one_kernel(
     if args or any(others) or not t.is_cuda or t.dim() != 4 or freqs.shape[:3] != (len(t), 1, 1):
         return original(t, freqs, *args, **kwargs)  # interleaved, inverse or multimodal
     return rotate(t, freqs.flatten(1), kwargs.get("mscale", 1.0))
+
+
+# Through the seam that Megatron has for Transformer Engine's fused QKV rotary.
+@patch.rewrite(
+    f"{ATTENTION}.forward_pre_attn_and_core_attn",
+    "qkv_linear_manager = off_interface(self.offload_qkv_linear, hidden_states, 'qkv_linear')",
+    before="split_qkv &= not rotates_while_splitting(self, rotary_pos_emb, inference_context, packed_seq_params)",
+    proof=False,
+)
+def rotates_while_splitting(settings: Settings, layer: Any, tables: Any, inference: Any, packing: Any) -> bool:
+    config = layer.config
+    if type(layer).__name__ != "SelfAttention" or tables is None or inference is not None or packing is not None:
+        return False
+    one_plain_table = tables[0] is tables[1] is not None and tables[0].shape[1:3] == (1, 1) and tables[0].numel() > 0
+    return one_plain_table and not (
+        layer._has_qk_norm()
+        or config.attention_output_gate
+        or config.rotary_interleaved
+        or config.multi_latent_attention
+        or config.apply_rope_fusion
+        or config.fused_single_qkv_rope
+        or config.flash_decode
+        or config.test_mode
+        or config.num_query_groups < layer.world_size
+        or "rotary-variable-seq" in settings.patches
+    )
+
+
+@patch.rewrite(
+    f"{ATTENTION}.forward_pre_attn_and_core_attn",
+    "apply_fused_qkv_rotary_pos_emb(mixed_qkv, q_pos_emb, k_pos_emb, qkv_split_arg_list)",
+    becomes="apply_fused_qkv_rotary_pos_emb(mixed_qkv, q_pos_emb, k_pos_emb, qkv_split_arg_list) "
+    "if self.config.fused_single_qkv_rope else split_qkv_and_rotate(self, mixed_qkv, q_pos_emb)",
+)
+def split_qkv_and_rotate(settings: Settings, layer: Any, mixed: Tensor, table: Tensor) -> tuple[Tensor, ...]:
+    from yunmo_megatron.fused.rotary import split_and_rotate
+
+    width, scale = layer.hidden_size_per_attention_head, layer._yarn_concentration_factor
+    return split_and_rotate(mixed, table.flatten(1), width, scale)
+
+
+@patch.rewrite(
+    "megatron.core.tensor_parallel.layers:EmbeddingWithGradAccumulationFusion.backward",
+    "main_grad.add_(torch.ops.aten.embedding_dense_backward(grad_output, ids, weight.shape[0], -1, False))",
+    becomes="add_embedding_gradient(main_grad, grad_output, ids)",
+)
+def add_embedding_gradient(settings: Settings, total: Tensor, gradient: Tensor, ids: Tensor) -> None:
+    """For more tokens than its own kernel takes, stock builds a gradient as large as the whole table."""
+    from yunmo_megatron.fused.rows import add_rows
+
+    add_rows(total, gradient.flatten(0, -2), ids.flatten())
+
+
+@patch.rewrite(
+    "megatron.core.distributed.param_and_grad_buffer:_ParamAndGradBuffer.scale_gradients",
+    "self.grad_data *= buffer_scale",
+    becomes="scale_buffer(self.grad_data, buffer_scale)",
+)
+def scale_buffer(settings: Settings, buffer: Tensor, factor: Tensor) -> None:
+    """A product that broadcasts a tensor runs at half the memory's speed."""
+    import torch
+
+    if buffer.dtype == factor.dtype and buffer.device == factor.device:
+        torch._foreach_mul_([buffer], factor.reshape(()))
+    else:
+        buffer *= factor
 
 
 @patch.after("megatron.core.transformer.transformer_layer:_TransformerLayer.__init__", proof=False)
@@ -96,7 +170,7 @@ def run_experts_together(
     f"{_MOE}.moe_utils:permute", "tokens.index_select(0, sorted_indices)", becomes="take(tokens, sorted_indices)"
 )
 def take(settings: Settings, tokens: Tensor, index: Tensor) -> Tensor:
-    from yunmo_megatron.fused.experts import take_rows
+    from yunmo_megatron.fused.rows import take_rows
 
     return take_rows(tokens, index)
 
@@ -107,7 +181,7 @@ def take(settings: Settings, tokens: Tensor, index: Tensor) -> Tensor:
     becomes="output_tokens = combine(permuted_tokens, sorted_indices, len(output_tokens))",
 )
 def combine(settings: Settings, outputs: Tensor, index: Tensor, tokens: int) -> Tensor:
-    from yunmo_megatron.fused.experts import sum_rows
+    from yunmo_megatron.fused.rows import sum_rows
 
     return sum_rows(outputs, index, tokens)
 

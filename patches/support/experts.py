@@ -1,5 +1,6 @@
 """Megatron's loop over experts as two grouped matrix products."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -37,10 +38,12 @@ def obstacle(experts: Any, settings: Settings) -> str | None:
 
 def run_grouped(experts: Any, tokens: Tensor, counts: Tensor, probabilities: Tensor) -> Tensor:
     first, second = (
-        [getattr(one, name).weight for one in experts.local_experts] for name in ("linear_fc1", "linear_fc2")
+        [one._modules[name]._parameters["weight"] for one in experts.local_experts]  # plain attributes are slow
+        for name in ("linear_fc1", "linear_fc2")
     )
+    linear = partial(grouped_linear, notify=getattr(experts, "yunmo_hooks_wait", True))
     ensure_params_ready([*first, *second])
     ends = counts.cumsum(0, dtype=torch.int32)
     ends = ends if ends.is_cuda else upload(ends, tokens.device)
-    active = weighted_bias_swiglu_impl(grouped_linear(tokens, first, ends), None, probabilities.unsqueeze(-1))
-    return grouped_linear(active, second, ends)
+    active = weighted_bias_swiglu_impl(linear(tokens, first, ends), None, probabilities.unsqueeze(-1))
+    return linear(active, second, ends)

@@ -13,7 +13,7 @@ def precision(device):
 
 
 def check_rotary(device="cpu"):
-    from yunmo_megatron.fused.rotary import rotate
+    from yunmo_megatron.fused.rotary import rotate, split_and_rotate
 
     (dtype, tolerance), angles = precision(device), (torch.rand(9, 6) * 4000).repeat(1, 2).to(device)
 
@@ -24,6 +24,14 @@ def check_rotary(device="cpu"):
     x = torch.randn(9, 2, 3, 24).to(device, dtype)
     actual = with_gradients(lambda x: rotate(x[..., :16], angles, 1.25), x)
     assert_close(actual, with_gradients(plain, x.double()), tolerance)
+
+    def plain_split(mixed):
+        q, k, v = mixed.split([48, 16, 16], dim=-1)
+        return plain(q.reshape(9, 2, 9, 16)), plain(k), v
+
+    mixed = torch.randn(9, 2, 3, 80).to(device, dtype)
+    actual = with_gradients(lambda mixed: split_and_rotate(mixed, angles, 16, 1.25), mixed)
+    assert_close(actual, with_gradients(plain_split, mixed.double()), tolerance)
 
 
 def check_norm(rows, device="cpu"):
@@ -42,7 +50,8 @@ def check_norm(rows, device="cpu"):
 
 def check_experts(device="cpu"):
     """Some experts get no token, and some tokens no expert."""
-    from yunmo_megatron.fused.experts import grouped_linear, sum_rows, take_rows
+    from yunmo_megatron.fused.experts import grouped_linear
+    from yunmo_megatron.fused.rows import add_rows, sum_rows, take_rows
 
     (dtype, tolerance), counts = precision(device), [0, 5, 0, 131, 1, 40, 0]
     index, ends = torch.randint(1, 49, (sum(counts),)).to(device), torch.tensor(counts).cumsum(0).int().to(device)
@@ -52,11 +61,25 @@ def check_experts(device="cpu"):
         outs = torch.cat(list(map(F.linear, x[index].split(counts), weights)))
         return outs.new_zeros(50, 16).index_add(0, index, outs)
 
-    def fused(x, *weights):
-        return sum_rows(grouped_linear(take_rows(x, index), weights, ends), index, 50)
+    def fused(x, *weights, notify=True):
+        return sum_rows(grouped_linear(take_rows(x, index), weights, ends, notify=notify), index, 50)
 
     torch.full((1 << 20,), torch.nan, device=device)  # what an unwritten gradient would then hold
-    assert_close(with_gradients(fused, *tensors), with_gradients(plain, *(t.double() for t in tensors)), tolerance)
+    expected = with_gradients(plain, *(t.double() for t in tensors))
+    assert_close(with_gradients(fused, *tensors), expected, tolerance)
+
+    # Buffers as Megatron lays them out: last weight first, with others in between.
+    buffers, weights = torch.ones(len(counts), 2, 16, 32, device=device), [t.requires_grad_() for t in tensors[1:]]
+    for weight, buffer in zip(reversed(weights), buffers, strict=True):
+        weight.main_grad = buffer[0]
+    actual = with_gradients(lambda x: fused(x, *weights, notify=False), tensors[0])
+    assert_close(actual + [weight.main_grad - 1 for weight in weights], expected, tolerance)
+    assert (buffers[:, 1] == 1).all()
+
+    total, rows = torch.randn(50, 1100, device=device), torch.randn(len(index), 1100).to(device, dtype)
+    expected = total.double().index_add(0, index, rows.double())
+    add_rows(total, rows, index)
+    assert_close(total, expected, 1e-6)
 
 
 def check_muon_kernels(device="cpu"):

@@ -4,8 +4,6 @@ import os
 import subprocess
 import sys
 
-from tests.fused import cases
-
 INTERPRETED = """
 import torch, triton
 from liger_kernel.ops import rms_norm
@@ -24,6 +22,7 @@ rms_norm.rsqrt = lambda x: triton.language.rsqrt(x)  # it has no libdevice
 torch.manual_seed(0)
 cases.check_rotary()
 cases.check_norm(13)
+cases.check_experts()
 cases.check_muon_kernels()
 cases.check_max_logits_kernel()
 check_loss("liger")
@@ -35,7 +34,3 @@ def test_the_kernels_match_fp64():
         [sys.executable, "-c", INTERPRETED], env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr[-3000:]
-
-
-def test_grouped_experts_match_a_loop():
-    cases.check_experts()

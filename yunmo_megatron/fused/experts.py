@@ -1,76 +1,94 @@
-"""All experts' linear layers in one grouped matrix product, and moving tokens to them without atomics."""
+"""All experts' linear layers in one grouped matrix product. Their weights stay separate parameters."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+import triton
+import triton.language as tl
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from yunmo_megatron.memory.gradients import WeightGradient
 
+_BLOCK = 4096
 
-def grouped_linear(x: Tensor, weights: Sequence[Tensor], ends: Tensor) -> Tensor:
+
+def grouped_linear(x: Tensor, weights: Sequence[Tensor], ends: Tensor, *, notify: bool = True) -> Tensor:
     """Rows `ends[i - 1]:ends[i]` of `x` times `weights[i].T`. `ends` is int32, on the device of `x`.
 
     The weights must get gradients only through this function (see `WeightGradient.finish`).
+
+    Args:
+        notify: False says that no hook waits for the weights' gradients. Weights with an fp32 `main_grad` then
+            stay out of the autograd graph, whose cost on the host grows with their number.
     """
-    return _GroupedLinear.apply(x.contiguous(), ends, *weights)
+    direct = not notify and x.requires_grad and all(map(_has_fp32_buffer, weights))
+    return _GroupedLinear.apply(x.contiguous(), ends, list(weights), *(() if direct else weights))
+
+
+def _has_fp32_buffer(weight: Any) -> bool:
+    return weight.requires_grad and hasattr(weight, "main_grad") and weight.main_grad.dtype == torch.float32
 
 
 class _GroupedLinear(torch.autograd.Function):
-    """The weights stay separate parameters. Stacking them takes a small part of the product's time."""
-
     @staticmethod
-    def forward(ctx: Any, x: Tensor, ends: Tensor, *weights: Tensor) -> Tensor:
-        ctx.weights, ctx.ends = weights, ends
+    def forward(ctx: Any, x: Tensor, ends: Tensor, weights: list[Tensor], *in_graph: Tensor) -> Tensor:
+        ctx.weights, ctx.ends, ctx.in_graph = weights, ends, bool(in_graph)
         ctx.save_for_backward(x)
-        return F.grouped_mm(x, torch.stack(weights).mT, offs=ends)
+        return F.grouped_mm(x, _stacked(weights).mT, offs=ends)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
         (x,), dout = ctx.saved_tensors, dout.contiguous()
-        dx = F.grouped_mm(dout, torch.stack(ctx.weights), offs=ctx.ends)
-        sums = [WeightGradient(weight) if weight.requires_grad else None for weight in ctx.weights]
-        for own, dweight in zip(sums, F.grouped_mm(dout.T, x, offs=ctx.ends), strict=True):
-            if own:
-                own.total.add_(dweight)
-        return dx, None, *(own.finish(exclusive=True) if own else None for own in sums)
+        dx = F.grouped_mm(dout, _stacked(ctx.weights), offs=ctx.ends)
+        dweights = F.grouped_mm(dout.T, x, offs=ctx.ends).contiguous()
+        if not ctx.in_graph:
+            _launch(dweights, [weight.main_grad for weight in ctx.weights], add=True)
+            return dx, None, None
+        sums = [WeightGradient(weight) for weight in ctx.weights]
+        _launch(dweights, [own.total for own in sums], add=True)
+        return dx, None, None, *(own.finish(exclusive=True) if own.weight.requires_grad else None for own in sums)
 
 
-def take_rows(x: Tensor, index: Tensor) -> Tensor:
-    """`x[index]`, whose gradient is `sum_rows`."""
-    return _TakeRows.apply(x, index)
+def _stacked(weights: Sequence[Tensor]) -> Tensor:
+    """`torch.stack` moves 16-bit tensors at a quarter of the memory's speed."""
+    stack = weights[0].new_empty(len(weights), *weights[0].shape)
+    _launch(stack, weights, add=False)
+    return stack
 
 
-def sum_rows(x: Tensor, index: Tensor, rows: int) -> Tensor:
-    """`zeros(rows).index_add(0, index, x)`, summed in fp32 and in a fixed order."""
-    return _SumRows.apply(x, index, rows)
+def _launch(stack: Tensor, members: Sequence[Tensor], *, add: bool) -> None:
+    """Copy the members into the stack, or add the stack to them."""
+    first, shape = members[0], stack.shape[1:]
+    if not all(own.is_contiguous() and own.dtype == first.dtype and own.shape == shape for own in members):
+        raise ValueError("the experts' weights, and their gradient buffers, must be contiguous and alike")
+    size, origin = first.numel(), first.data_ptr()
+    offsets, aligned = _offsets(tuple(own.data_ptr() - origin for own in members), first.element_size(), stack.device)
+    grid = triton.cdiv(size, _BLOCK), len(members)
+    _stack_or_add[grid](stack, first, offsets, size, ADD=add, ALIGNED=aligned, BLOCK=_BLOCK)
 
 
-class _TakeRows(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, index: Tensor) -> Tensor:
-        ctx.index, ctx.rows = index, len(x)
-        return x.index_select(0, index)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return sum_rows(gradient, ctx.index, ctx.rows), None
+@functools.lru_cache(maxsize=4096)
+def _offsets(distances: tuple[int, ...], itemsize: int, device: torch.device) -> tuple[Tensor, bool]:
+    offsets = [distance // itemsize for distance in distances]
+    return torch.tensor(offsets, device=device), not any(offset % 8 for offset in offsets)
 
 
-class _SumRows(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, index: Tensor, rows: int) -> Tensor:
-        ctx.index = index
-        if len(x) == 0:
-            return x.new_zeros(rows, x.shape[1])
-        destinations, sources = index.sort(stable=True)
-        starts = torch.searchsorted(destinations, torch.arange(rows, device=x.device))
-        return F.embedding_bag(sources, x.detach(), starts, mode="sum")
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return take_rows(gradient, ctx.index), None, None
+@triton.jit
+def _stack_or_add(
+    stack: tl.tensor, first: tl.tensor, offsets: tl.tensor, size: tl.tensor, ADD: tl.constexpr, ALIGNED: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    member, index = tl.program_id(1).to(tl.int64), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    offset = tl.load(offsets + member)
+    if ALIGNED:
+        offset = offset // 8 * 8  # which tells the compiler that it may move 16 bytes at a time
+    own, slot, inside = first + offset + index, stack + member * size + index, index < size
+    if ADD:
+        tl.store(own, tl.load(own, inside) + tl.load(slot, inside).to(first.dtype.element_ty), inside)
+    else:
+        tl.store(slot, tl.load(own, inside), inside)

@@ -21,6 +21,7 @@ megatron:
   moe-router-topk-scaling-factor: 2.446
   moe-router-load-balancing-type: none
   moe-router-dtype: fp32
+  moe-token-dispatcher-type: alltoall
 
   pipeline-model-parallel-size: 4
   context-parallel-size: 2

@@ -29,6 +29,7 @@ class Plan:
     selection: Selection
     flags: Flags
     """As the user set them."""
+    layers: Sequence[Recipe]
     chosen: Flags = field(default_factory=dict)
     """Flags set for the user; None takes one out."""
     notes: list[str] = field(default_factory=list)
@@ -64,10 +65,10 @@ def make_plan(
             _merge(layer, request, flags, catalog)
 
         def checked_device() -> Device:
-            check(Plan(resolve(request, catalog, lambda: "cuda"), dict(flags)))
+            check(Plan(resolve(request, catalog, lambda: "cuda"), dict(flags), layers))
             return visible_device()
 
-        plan = Plan(resolve(request, catalog, checked_device), flags)
+        plan = Plan(resolve(request, catalog, checked_device), flags, layers)
         check(plan)
     return plan
 

@@ -1,0 +1,72 @@
+"""Gathering rows, and summing them back in fp32 and in a fixed order: no atomics."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+_BLOCK = 1024
+
+
+def take_rows(x: Tensor, index: Tensor) -> Tensor:
+    """`x[index]`, whose gradient is `sum_rows`."""
+    return _TakeRows.apply(x, index)
+
+
+def sum_rows(x: Tensor, index: Tensor, rows: int) -> Tensor:
+    """`zeros(rows, width).index_add(0, index, x)`."""
+    return _SumRows.apply(x, index, rows)
+
+
+def add_rows(total: Tensor, x: Tensor, index: Tensor, *, keep: bool = True) -> None:
+    """`total.index_add_(0, index, x)` for a contiguous `total`, which without `keep` starts from zero."""
+    rows, width = total.shape
+    destinations, sources = index.int().sort(stable=True)
+    starts = torch.searchsorted(destinations, torch.arange(rows + 1, device=x.device, dtype=torch.int32))
+    _add_rows[rows, triton.cdiv(width, _BLOCK)](total, x.contiguous(), sources, starts, width, KEEP=keep, BLOCK=_BLOCK)
+
+
+class _TakeRows(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, index: Tensor) -> Tensor:
+        ctx.index, ctx.rows = index, len(x)
+        return x.index_select(0, index)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return sum_rows(gradient, ctx.index, ctx.rows), None
+
+
+class _SumRows(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, index: Tensor, rows: int) -> Tensor:
+        ctx.index = index
+        if len(x) == 0:
+            return x.new_zeros(rows, x.shape[1])
+        total = x.new_empty(rows, x.shape[1])
+        add_rows(total, x, index, keep=False)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return take_rows(gradient, ctx.index), None, None
+
+
+@triton.jit
+def _add_rows(
+    total: tl.tensor, x: tl.tensor, sources: tl.tensor, starts: tl.tensor, width: tl.tensor, KEEP: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    start, stop = tl.load(starts + row), tl.load(starts + row + 1)
+    if KEEP and start == stop:
+        return
+    inside, value = column < width, tl.zeros((BLOCK,), tl.float32)
+    for position in tl.range(start, stop, num_stages=4):
+        value += tl.load(x + tl.load(sources + position) * width + column, inside).to(tl.float32)
+    place = total + row * width + column
+    if KEEP:
+        value += tl.load(place, inside).to(tl.float32)
+    tl.store(place, value.to(total.dtype.element_ty), inside)

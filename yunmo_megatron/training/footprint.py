@@ -1,0 +1,139 @@
+"""An estimate of the memory that the fullest rank needs, from the flags alone.
+
+It counts the tensors that live at two moments, the loss and the backward pass of the largest block, and takes
+the larger sum. Activations are counted in numbers a token.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from yunmo_megatron.training.defaults import geometry_of
+from yunmo_megatron.training.layout import Layout
+from yunmo_megatron.training.plan import Plan
+
+GIB = 2**30
+_PROCESS_GIB = 5.0
+"""Host memory of Python, torch, Megatron and the CUDA libraries."""
+
+
+@dataclass(frozen=True)
+class Footprint:
+    state_gib: float
+    """Weights, gradients, master weights and optimizer state."""
+    activations_gib: float
+    host_gib: float
+
+    @property
+    def device_gib(self) -> float:
+        return self.state_gib + self.activations_gib
+
+
+class _Block(NamedTuple):
+    kept: float
+    """From its forward pass to its backward pass, its input included."""
+    working: float
+    """More, for a moment."""
+
+
+class Rank:
+    """One rank of a pipeline stage."""
+
+    def __init__(self, plan: Plan, world: int, stage: int) -> None:
+        self.geometry = geometry = geometry_of(plan)
+        self.args, self.layout, self.world = geometry.args, Layout.of(geometry.args), world
+        self.patches, self.engine = plan.selection.options, plan.selection.engine
+        stages = self.layout.pipeline
+        self.first, self.last = stage == 0, stage == stages - 1
+        parts = (self.args.hybrid_layer_pattern or "").partition("/")[0].split("|")
+        each = math.ceil(len(geometry.layers) / stages)
+        self.layers = "".join(parts[stage::stages]) if len(parts) > 1 else geometry.layers[stage * each :][:each]
+        self.replicas = world // self.layout.replica
+        self.micro_batches = max(1, (self.args.global_batch_size or 0) // (self.replicas * self.args.micro_batch_size))
+        self.in_flight = min(self.micro_batches, stages - stage)
+        self.tokens = self.args.seq_length * self.args.micro_batch_size / self.layout.context
+        self.number_bytes = 2 if self.args.bf16 or self.args.fp16 else 4
+        self.hidden = geometry.hidden / (self.layout.tensor if self.args.sequence_parallel else 1)
+        self.recomputes = self.engine.activation_checkpointing or self.args.recompute_granularity == "full"
+
+        self.table = geometry.vocabulary * geometry.hidden / self.layout.tensor
+        untied = self.args.untie_embeddings_and_output_weights
+        self.embeddings = self.table * (self.first + self.last if untied else self.first or self.last)
+        self.matrices = sum(map(geometry.weights, self.layers)) / self.layout.tensor
+        expert_ranks = self.layout.expert * self.layout.expert_tensor(self.args)
+        experts = self.layers.count("E") * (self.args.num_experts or 0) * geometry.mlp_weights(geometry.expert_ffn)
+        self.experts, self.expert_replicas = experts / expert_ranks, world // (stages * expert_ranks)
+
+    def state_bytes(self) -> float:
+        args, master = self.args, 4 * (self.number_bytes == 2)
+        moments = 4 if "muonclip" in self.patches or "muon" in args.optimizer else 8
+        dense = self.embeddings * (master + 8) + self.matrices * (master + moments)
+        experts = self.experts * (master + moments)
+        if args.use_distributed_optimizer:
+            dense, experts = dense / (self.replicas * self.layout.context), experts / self.expert_replicas
+        return (self.embeddings + self.matrices + self.experts) * (self.number_bytes + 4) + dense + experts
+
+    def activation_bytes(self) -> tuple[float, float]:
+        """On the device at the peak, and on the host."""
+        blocks, offloads = [self._block(symbol) for symbol in self.layers], "activation-offload" in self.patches
+        per_layer = 1 if self.geometry.hybrid else 2
+        per_unit = per_layer * (self.args.recompute_num_layers or (2 if offloads and self.geometry.hybrid else 1))
+        keep = per_layer * self.patches.get("activation-checkpointing", {}).get("keep_layers", 0)
+        cut = max(0, len(blocks) - keep) if self.recomputes else 0
+        units, plain = [blocks[start : start + per_unit] for start in range(0, cut, per_unit)], blocks[cut:]
+        inputs, kept = len(units) * self.hidden, sum(block.kept for block in plain)
+        parked, inputs = (inputs, self.hidden) if offloads else (0.0, inputs)
+        earlier = (self.in_flight - 1) * (inputs + kept)
+        backward = [kept + block.working for block in plain]
+        backward += [sum(b.kept for b in unit) - self.hidden + max(b.working for b in unit) for unit in units]
+        each = self.tokens * self.number_bytes
+        peak = max((inputs + max(backward, default=0) + 2 * self.hidden) * each, (inputs + kept) * each + self._loss())
+        return earlier * each + peak, self.in_flight * parked * each
+
+    def _loss(self) -> float:
+        if not self.last:
+            return 0.0
+        rows, states = self.table / self.geometry.hidden, 4 * self.tokens * self.geometry.hidden * self.number_bytes
+        if "fused-loss" not in self.patches:
+            return states + self.tokens * rows * (self.number_bytes + 4)
+        chunk = min(self.tokens, self.patches["fused-loss"]["chunk_tokens"])
+        in_place = self.engine.cross_entropy_backend == "liger" and self.layout.tensor == 1
+        return states + 4 * self.table + chunk * rows * (self.number_bytes + (0 if in_place else 6))
+
+    def _block(self, symbol: str) -> _Block:
+        """A block that replays itself keeps only its input and its norm's output, and works on a part at a time."""
+        geometry, args, tensor, piece = self.geometry, self.args, self.layout.tensor, 0
+        if symbol == "K":
+            kept, working = 11 * geometry.kda_width / tensor, 20 * geometry.kda_width / tensor
+            piece = self.engine.recurrent_segment_tokens
+            if piece and (self.layout.context > 1 or not self.patches["kda-serial"]["whole_layer"]):
+                working, piece = working / 4 + working * min(1, piece / self.tokens / self.layout.context), 0
+        elif symbol in "*+":
+            groups, width, value_width = geometry.attention_widths(symbol)
+            kept = (geometry.heads + groups) * (width + value_width) / tensor
+            working = 1.5 * kept
+            if "attention-init" not in self.patches:
+                logits = geometry.heads / tensor * args.seq_length
+                kept, working = kept + 3 * logits, working + 4 * logits
+            elif args.dataloader_inter_document_masking:
+                piece = self.patches["attention-init"]["segment_tokens"]
+        else:
+            routed = args.moe_router_topk * (symbol == "E")
+            other = (args.moe_shared_expert_intermediate_size or 0) if routed else geometry.ffn
+            width = (routed * geometry.expert_ffn + other) / tensor
+            kept, working = 3 * width + routed * self.hidden, 2 * width + 2 * routed * self.hidden
+            piece = self.engine.feed_forward_chunk_tokens * (not routed)
+            if piece and not self.engine.feed_forward_serial_backward:
+                working, piece = working * min(1, piece / self.tokens), 0
+        if 0 < piece < self.tokens:
+            return _Block(2 * self.hidden, (kept + working) * piece / self.tokens + self.hidden)
+        return _Block(2 * self.hidden + kept, working)
+
+
+def estimate(plan: Plan, world: int) -> Footprint:
+    footprints = []
+    for stage in range(plan.flags.get("pipeline-model-parallel-size", 1)):
+        rank = Rank(plan, world, stage)
+        device, host = rank.activation_bytes()
+        footprints.append(Footprint(rank.state_bytes() / GIB, device / GIB, _PROCESS_GIB + host / GIB))
+    return max(footprints, key=lambda footprint: footprint.device_gib)
