@@ -8,7 +8,10 @@ from matplotlib.figure import Figure
 from benchmarks.jobs import Job, Result, run_jobs
 from benchmarks.report import Report, Row, arguments
 
-_SIZE = "--hidden-size 512 --ffn-hidden-size 1536 --vocab-size 257 --seq-length 1024 --micro-batch-size 16 --global-batch-size 16 --num-workers 0"
+_SIZE = (
+    "--hidden-size 512 --ffn-hidden-size 1536 --vocab-size 257 --seq-length 1024 --micro-batch-size 16 "
+    "--global-batch-size 16 --num-workers 0"
+)
 _DENSE = f"--recipe dense-1b {_SIZE} --num-layers 8 --num-attention-heads 8 --num-query-groups 8"
 _HYBRID = (
     f"--recipe hybrid-1b {_SIZE} --hybrid-layer-pattern K-K-K-+- --num-attention-heads 4 --linear-num-key-heads 4 "

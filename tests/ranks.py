@@ -44,6 +44,7 @@ def sharing_one_gpu(rank):
 
 def _run_rank(function, args, environment, backend, folder):
     os.environ.update(environment)
+    multiprocessing.set_start_method("fork", force=True)  # for the data loader's workers, as under torchrun
     rank = int(environment["RANK"])
     with open(folder / f"{rank}.out", "w") as out:
         os.dup2(out.fileno(), 1)

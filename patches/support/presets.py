@@ -5,12 +5,14 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from yunmo_megatron.config.presets import card_name, read_presets, tuned_presets_path
 
 
 def find_presets(file: str) -> tuple[str, dict[str, Any]]:
     """A line for the start-up table, and each kernel's settings. Tuned ones lie over those shipped."""
-    card = card_name()
+    card = card_name(torch.cuda.get_device_capability())
     shipped = Path(str(resources.files("yunmo_patches") / "presets" / f"{card}.json"))
     sources = [path for path in (shipped, tuned_presets_path(card)) if path.exists()] + [Path(file)] * bool(file)
     if not sources:

@@ -9,7 +9,8 @@ from tests.runs import CP, EP, PP, TP, gradients, train
 
 pytestmark = pytest.mark.gpu
 
-SIZE = "--hidden-size 256 --ffn-hidden-size 512 --vocab-size 257 --num-attention-heads 4 --num-workers 0 --set megatron.bf16=false"
+SIZE = "--hidden-size 256 --ffn-hidden-size 512 --vocab-size 257 --num-attention-heads 4 --num-workers 0"
+SIZE += " --set megatron.bf16=false"
 HYBRID = f"--recipe hybrid-1b {SIZE} --hybrid-layer-pattern K-+- --linear-num-key-heads 4 --linear-num-value-heads 4"
 DENSE = f"--recipe dense-1b {SIZE} --num-layers 2 --num-query-groups 2"
 EXPERTS = f"{DENSE} --num-experts 8 --moe-router-topk 2 --moe-ffn-hidden-size 128 --moe-router-dtype fp32"

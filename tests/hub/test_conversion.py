@@ -229,7 +229,8 @@ def test_smollm2_comes_in_trains_on_and_goes_out(tmp_path):
 
     (tmp_path / "text.txt").write_text(topics["execmodel"])
     assert convert("prepare", tmp_path / "text.txt", "--output", tmp_path / "data", "--tokenizer", name) == 0
-    common = f"--recipe {ours}/recipe.yaml --set megatron.bf16=false --data-path {tmp_path}/data --seq-length 64 --train-iters 1"
+    common = f"--recipe {ours}/recipe.yaml --set megatron.bf16=false --data-path {tmp_path}/data"
+    common += " --seq-length 64 --train-iters 1"
     model = loaded(name).requires_grad_(False)
     for world, flags in (
         (3, f"{TP} 3"),

@@ -21,8 +21,9 @@ CONFIGS = {
     "multi-head": lambda: transformers.LlamaConfig(**SIZES, attention_bias=True),
     "grouped": lambda: transformers.Qwen2Config(**SIZES, num_key_value_heads=2),
     "mla": lambda: transformers.DeepseekV3Config(
-        **SIZES, num_key_value_heads=4, q_lora_rank=16, kv_lora_rank=16, qk_nope_head_dim=8, qk_rope_head_dim=4, v_head_dim=6,
-        n_routed_experts=4, num_experts_per_tok=2, moe_intermediate_size=16, first_k_dense_replace=1, n_group=1, topk_group=1,
+        **SIZES, num_key_value_heads=4, q_lora_rank=16, kv_lora_rank=16, qk_nope_head_dim=8, qk_rope_head_dim=4,
+        v_head_dim=6, n_routed_experts=4, num_experts_per_tok=2, moe_intermediate_size=16, first_k_dense_replace=1,
+        n_group=1, topk_group=1,
     ),
 }  # fmt: skip
 

@@ -39,8 +39,10 @@ def test_kda_serial_changes_nothing_on_one_rank(start):
 
 
 MLA = "--recipe tiny-dense --set megatron.group-query-attention=false --multi-latent-attention --kv-lora-rank 16 "
-MLA += "--q-lora-rank 24 --qk-head-dim 8 --qk-pos-emb-head-dim 8 --v-head-dim 12 --rope-type rope --qk-layernorm --num-layers 2"
-TIED = "--recipe tiny-dense --num-layers 2 --set megatron.untie-embeddings-and-output-weights=false --set megatron.disable-bias-linear=false"
+MLA += "--q-lora-rank 24 --qk-head-dim 8 --qk-pos-emb-head-dim 8 --v-head-dim 12 "
+MLA += "--rope-type rope --qk-layernorm --num-layers 2"
+TIED = "--recipe tiny-dense --num-layers 2 --set megatron.untie-embeddings-and-output-weights=false "
+TIED += "--set megatron.disable-bias-linear=false"
 FULL_GATES = "--recipe tiny --hybrid-layer-pattern K-*- --set model.kda_two_stage_gates=false"
 
 

@@ -29,7 +29,7 @@ def encoding_of(start: bytes) -> str:
             return encoding
     even, odd = start[0:512:2], start[1:512:2]
     for zeros, others, encoding in ((odd, even, "utf-16-le"), (even, odd, "utf-16-be")):
-        if zeros and zeros.count(0) > len(zeros) // 2 and 0 not in others:
+        if zeros and zeros.count(0) > len(zeros) // 2 and others.count(0) <= zeros.count(0) // 8:
             return encoding
     return "utf-8-sig"
 

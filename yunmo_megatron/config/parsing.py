@@ -94,7 +94,7 @@ class _Reader:
         return documents[0] if documents else None
 
     def _next(self) -> Any:
-        event = next(self.events, None)
+        event: Any = next(self.events, None)
         if event is not None and not isinstance(event, yaml.StreamEndEvent):
             self.line = event.start_mark.line + 1
         return event

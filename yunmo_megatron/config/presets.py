@@ -11,11 +11,9 @@ PRESETS_FORMAT = "yunmo-kernel-presets-v1"
 CONFIG_KEYS = "kwargs", "num_warps", "num_ctas", "num_stages", "maxnreg"
 
 
-def card_name() -> str:
+def card_name(capability: tuple[int, int]) -> str:
     """Cards of one architecture share presets: `sm90` is the H100 and the H200."""
-    import torch
-
-    return "sm{}{}".format(*torch.cuda.get_device_capability())
+    return "sm{}{}".format(*capability)
 
 
 def tuned_presets_path(card: str) -> Path:

@@ -117,9 +117,8 @@ class Reader:
         try:
             with parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
                 if self.text_key not in (names := file.schema_arrow.names):
-                    raise ConfigError(
-                        f"{path} has no column '{self.text_key}'. {suggest(self.text_key, names)} Name it with --text-key."
-                    )
+                    hint = suggest(self.text_key, names)
+                    raise ConfigError(f"{path} has no column '{self.text_key}'. {hint} Name it with --text-key.")
                 batches = file.iter_batches(256, columns=[self.text_key])
                 for row, value in enumerate((value for batch in batches for value in batch[0].to_pylist()), 1):
                     try:

@@ -38,38 +38,30 @@ class _GroupedLinear(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, ends: Tensor, weights: list[Tensor], *in_graph: Tensor) -> Tensor:
         ctx.weights, ctx.ends, ctx.in_graph = weights, ends, bool(in_graph)
         ctx.save_for_backward(x)
-        return F.grouped_mm(x, _stacked(weights).mT, offs=ends)
+        return F.grouped_mm(x, torch.stack(weights).mT, offs=ends)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
         (x,), dout = ctx.saved_tensors, dout.contiguous()
-        dx = F.grouped_mm(dout, _stacked(ctx.weights), offs=ctx.ends)
+        dx = F.grouped_mm(dout, torch.stack(ctx.weights), offs=ctx.ends)
         dweights = F.grouped_mm(dout.T, x, offs=ctx.ends).contiguous()
         if not ctx.in_graph:
-            _launch(dweights, [weight.main_grad for weight in ctx.weights], add=True)
+            _add_to_each([weight.main_grad for weight in ctx.weights], dweights)
             return dx, None, None
         sums = [WeightGradient(weight) for weight in ctx.weights]
-        _launch(dweights, [own.total for own in sums], add=True)
+        _add_to_each([own.total for own in sums], dweights)
         return dx, None, None, *(own.finish(exclusive=True) if own.weight.requires_grad else None for own in sums)
 
 
-def _stacked(weights: Sequence[Tensor]) -> Tensor:
-    """`torch.stack` moves 16-bit tensors at a quarter of the memory's speed."""
-    stack = weights[0].new_empty(len(weights), *weights[0].shape)
-    _launch(stack, weights, add=False)
-    return stack
-
-
-def _launch(stack: Tensor, members: Sequence[Tensor], *, add: bool) -> None:
-    """Copy the members into the stack, or add the stack to them."""
-    first, shape = members[0], stack.shape[1:]
-    if not all(own.is_contiguous() and own.dtype == first.dtype and own.shape == shape for own in members):
-        raise ValueError("the experts' weights, and their gradient buffers, must be contiguous and alike")
+def _add_to_each(totals: Sequence[Tensor], stack: Tensor) -> None:
+    """`totals[i] += stack[i]` in one launch. PyTorch takes one for each tensor where the precisions differ."""
+    first = totals[0]
+    if not all(own.is_contiguous() and own.dtype == first.dtype for own in totals):
+        raise ValueError("the experts' gradient buffers must be contiguous, and of one dtype")
     size, origin = first.numel(), first.data_ptr()
-    offsets, aligned = _offsets(tuple(own.data_ptr() - origin for own in members), first.element_size(), stack.device)
-    grid = triton.cdiv(size, _BLOCK), len(members)
-    _stack_or_add[grid](stack, first, offsets, size, ADD=add, ALIGNED=aligned, BLOCK=_BLOCK)
+    offsets, aligned = _offsets(tuple(own.data_ptr() - origin for own in totals), first.element_size(), stack.device)
+    _add_stack[triton.cdiv(size, _BLOCK), len(totals)](stack, first, offsets, size, ALIGNED=aligned, BLOCK=_BLOCK)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -79,16 +71,13 @@ def _offsets(distances: tuple[int, ...], itemsize: int, device: torch.device) ->
 
 
 @triton.jit
-def _stack_or_add(
-    stack: tl.tensor, first: tl.tensor, offsets: tl.tensor, size: tl.tensor, ADD: tl.constexpr, ALIGNED: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+def _add_stack(
+    stack: tl.tensor, first: tl.tensor, offsets: tl.tensor, size: tl.tensor, ALIGNED: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
     member, index = tl.program_id(1).to(tl.int64), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     offset = tl.load(offsets + member)
     if ALIGNED:
         offset = offset // 8 * 8  # which tells the compiler that it may move 16 bytes at a time
-    own, slot, inside = first + offset + index, stack + member * size + index, index < size
-    if ADD:
-        tl.store(own, tl.load(own, inside) + tl.load(slot, inside).to(first.dtype.element_ty), inside)
-    else:
-        tl.store(slot, tl.load(own, inside), inside)
+    place, inside = first + offset + index, index < size
+    addend = tl.load(stack + member * size + index, inside)
+    tl.store(place, tl.load(place, inside) + addend.to(first.dtype.element_ty), inside)

@@ -1,6 +1,7 @@
 """Triton kernels for Muon: a matrix product known to be symmetric, and a strided scale-and-add."""
 
 import functools
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -11,6 +12,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 TILE, DEPTH = 128, 64
 _GROUP = 8
 """Rows of tiles that are visited together, so that neighbouring programs share operands in L2."""
+_compiled: dict[tuple[Any, ...], Any] = {}
 
 
 def symmetric_product(
@@ -22,24 +24,44 @@ def symmetric_product(
     """
     batch, size, depth = left.shape
     out = left.new_empty(batch, size, size)
-    tiles = _lower_tiles(triton.cdiv(size, TILE), left.device)
-    operand, result = [1, TILE, DEPTH], [1, TILE, TILE]
-    _symmetric_product[len(tiles), batch](
-        TensorDescriptor.from_tensor(left, operand),
-        TensorDescriptor.from_tensor(right, operand),
-        None if addend is None else TensorDescriptor.from_tensor(addend, result),
-        TensorDescriptor.from_tensor(out, result),
-        tiles,
-        depth,
-        float(alpha),
-        float(beta),
-        float(diagonal),
-        TILE=TILE,
-        DEPTH=DEPTH,
-        num_warps=4,
-        num_stages=3,
+    tiles = _lower_tiles(-(-size // TILE), left.device)
+    arguments = (
+        *(_describe(left, DEPTH), _describe(right, DEPTH), _describe(addend, TILE), _describe(out, TILE)),
+        *(tiles, depth, float(alpha), float(beta), float(diagonal), TILE, DEPTH),
     )
+    # A product of 1,024-wide matrices takes less time than Triton needs to look its kernel up.
+    grid, warps = (tiles.shape[0], batch, 1), 8 if depth >= 4096 else 4
+    key = left.device, left.dtype, addend is None, warps
+    if (compiled := _compiled.get(key)) is not None:
+        compiled[grid](*arguments)
+    else:
+        _compiled[key] = _symmetric_product[grid](*arguments, num_warps=warps, num_stages=3)
     return out
+
+
+class _Address(NamedTuple):
+    """What a descriptor needs of a tensor. One that is cached must not keep the tensor alive."""
+
+    pointer: int
+    dtype: torch.dtype
+
+    def data_ptr(self) -> int:
+        return self.pointer
+
+
+def _describe(tensor: Tensor | None, columns: int) -> TensorDescriptor | None:
+    if tensor is None:
+        return None
+    if not tensor.is_cuda:  # Triton's interpreter reads the tensor itself
+        return TensorDescriptor.from_tensor(tensor, [1, TILE, columns])
+    return _descriptor(tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), columns)
+
+
+@functools.lru_cache(maxsize=1024)
+def _descriptor(
+    pointer: int, dtype: torch.dtype, shape: torch.Size, strides: tuple[int, ...], columns: int
+) -> TensorDescriptor:
+    return TensorDescriptor(_Address(pointer, dtype), shape, strides, [1, TILE, columns])
 
 
 @functools.cache
@@ -49,7 +71,7 @@ def _lower_tiles(count: int, device: torch.device) -> Tensor:
     return torch.tensor(tiles, dtype=torch.int32, device=device)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["depth"])
 def _symmetric_product(
     left: tl.tensor, right: tl.tensor, addend: tl.tensor, out: tl.tensor, tiles: tl.tensor, depth: tl.tensor,
     alpha: tl.tensor, beta: tl.tensor, diagonal: tl.tensor, TILE: tl.constexpr, DEPTH: tl.constexpr,

@@ -154,7 +154,7 @@ def _restack(plan: dict[Slot, tuple[list[Layer], CodeType | None]]) -> None:
             previous = slot.current
             slot.stack(layers, code)
             if isinstance(slot.target.owner, ModuleType):
-                moves.append((previous, slot.current))
+                moves.append((previous, slot))
     finally:
         rebind(moves)
         _slots[:] = [slot for slot in _slots if slot.layers]

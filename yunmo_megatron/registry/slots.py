@@ -34,6 +34,8 @@ class Slot:
         self.layers: list[Layer] = []
         self._source: tuple[FunctionType, CodeType] | None = None
         self._globals: list[str] = []
+        self.bystanders: set[tuple[int, str]] = set()
+        """Names that held an assigned value of their own accord, and so must keep it when the patch goes."""
 
     @property
     def source(self) -> tuple[FunctionType, CodeType]:
@@ -62,7 +64,8 @@ class Slot:
         for layer in _ordered(layers):
             if layer.change.kind == "assign":
                 assert layer.change.hook is not None
-                value = layer.change.hook(value, layer.settings)
+                assigned = layer.change.hook(value, layer.settings)
+                value = _copy(assigned) if isinstance(assigned, FunctionType) and assigned is not value else assigned
             elif layer.change.kind != "rewrite":
                 wrapped = _wrapper(bare(value), layer, self.target.name)
                 value = type(value)(wrapped) if isinstance(value, staticmethod | classmethod) else wrapped
@@ -89,17 +92,32 @@ class Slot:
         function.__code__ = code or own_code
 
 
-def rebind(moves: Sequence[tuple[Any, Any]]) -> None:
-    """Wherever a module holds a function that has moved, under any name, give it the new one."""
-    new_for = {id(old): new for old, new in moves if old is not new and callable(old)}
-    if not new_for:
-        return
-    for module in list(sys.modules.values()):
+def rebind(moves: Sequence[tuple[Any, Slot]]) -> None:
+    """Wherever a module holds a slot's previous function or class, under any name, give it the current one."""
+    moves = [(old, slot) for old, slot in moves if old is not slot.current and callable(old)]
+    leaving = {id(old): (slot.current, slot.bystanders) for old, slot in moves}
+    arriving = {id(slot.current): slot for _, slot in moves if slot.current is not slot.original}
+    for _, slot in moves:
+        slot.bystanders = set()
+    watched = leaving.keys() | arriving.keys()
+    for module in list(sys.modules.values()) if moves else ():
         # Straight to the dict: lazy modules import things when they are asked for attributes.
-        if issubclass(type(module), ModuleType):
-            namespace = object.__getattribute__(module, "__dict__")
-            if not new_for.keys().isdisjoint(map(id, list(namespace.values()))):
-                namespace.update({name: new_for[id(old)] for name, old in namespace.items() if id(old) in new_for})
+        namespace = object.__getattribute__(module, "__dict__") if issubclass(type(module), ModuleType) else {}
+        if watched.isdisjoint(map(id, list(namespace.values()))):
+            continue
+        for name, value in list(namespace.items()):
+            if id(value) in arriving:
+                arriving[id(value)].bystanders.add((id(namespace), name))
+            elif id(value) in leaving and (id(namespace), name) not in leaving[id(value)][1]:
+                namespace[name] = leaving[id(value)][0]
+
+
+def _copy(function: FunctionType) -> FunctionType:
+    """An object of the slot's own, so that whoever holds it is known to have it from the target."""
+    own = FunctionType(function.__code__, function.__globals__, None, function.__defaults__, function.__closure__)
+    own.__kwdefaults__ = function.__kwdefaults__
+    functools.update_wrapper(own, function)
+    return own
 
 
 def _ordered(layers: Sequence[Layer]) -> list[Layer]:

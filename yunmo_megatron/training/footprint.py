@@ -13,7 +13,7 @@ from yunmo_megatron.training.layout import Layout
 from yunmo_megatron.training.plan import Plan
 
 GIB = 2**30
-_PROCESS_GIB = 5.0
+_PROCESS_GIB = 2.5
 """Host memory of Python, torch, Megatron and the CUDA libraries."""
 
 
@@ -114,7 +114,7 @@ class Rank:
             working = 1.5 * kept
             if "attention-init" not in self.patches:
                 logits = geometry.heads / tensor * args.seq_length
-                kept, working = kept + 3 * logits, working + 4 * logits
+                kept, working = kept + logits, working + 4 * logits
             elif args.dataloader_inter_document_masking:
                 piece = self.patches["attention-init"]["segment_tokens"]
         else:

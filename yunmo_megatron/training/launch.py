@@ -141,10 +141,7 @@ def _rank_of_a_job(
         if display.log:
             traceback.print_exc()
         message, status = describe_failure(error, plan, rank(), display.log)
-        if meeting.first_to_fail():
-            display.fail(message)
-        else:
-            time.sleep(1)  # when any rank exits, torchrun ends the one that is still printing
+        meeting.fail(display.fail, message)
         raise RunFailed(status) from error
     finally:
         display.stop()

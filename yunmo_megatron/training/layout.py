@@ -104,9 +104,10 @@ def problems(geometry: Geometry, layout: Layout, world: int, patches: Patches) -
     attends, replicas = bool(set(layers) & set("*+")), max(1, world // layout.replica)
     if args.global_batch_size and args.global_batch_size % (replicas * args.micro_batch_size):
         whole = replicas * args.micro_batch_size
+        next_size = math.ceil(args.global_batch_size / whole) * whole
         yield (
             f"--global-batch-size {args.global_batch_size} does not divide into micro-batches of "
-            f"{args.micro_batch_size} on {replicas} data-parallel ranks; {math.ceil(args.global_batch_size / whole) * whole} would."
+            f"{args.micro_batch_size} on {replicas} data-parallel ranks; {next_size} would."
         )
     for count, what, present in (
         (geometry.heads, "attention heads", True),

@@ -2,12 +2,15 @@
 
 import os
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
 from yunmo_megatron.errors import RankMismatchError
 from yunmo_megatron.registry.agreement import absence_error, agree, wait_until
+
+_PARTING_SECONDS = 2
 
 
 def rank() -> int:
@@ -70,9 +73,17 @@ class Meeting:
 
         agree(dist.PrefixStore("agreement", self.store), rank(), world_size(), manifest, self.timeout_seconds)
 
-    def first_to_fail(self) -> bool:
-        """Once one rank fails, the others fail in its wake. Only the first has the cause."""
+    def fail(self, show: Callable[[str], None], cause: str) -> None:
+        """Once one rank fails, the others fail in its wake. Only the first shows its cause."""
         try:
-            return self.store.add("failures", 1) == 1
-        except RuntimeError:  # the store has gone with its node, and nobody here has spoken
-            return int(os.environ.get("LOCAL_RANK", 0)) == 0
+            first = self.store.add("failures", 1) == 1
+        except RuntimeError:  # the store has gone with rank 0 or its node, and nobody here has spoken
+            if int(os.environ.get("LOCAL_RANK", 0)) == 0:
+                show(f"Rank {rank()} stops, since it has lost rank 0. The cause is in the output of that node.")
+            return
+        if first:
+            show(cause)
+        # torchrun ends all ranks when one exits: not before the first has spoken, and the others have seen so.
+        with suppress(RuntimeError):
+            self.store.add("done", 1)
+            wait_until(lambda: self.store.add("done", 0) >= world_size(), _PARTING_SECONDS)

@@ -15,7 +15,7 @@ def keep_tuned(handle: Handle, output: Path | None) -> str:
     if not autotuned:
         return "No kernel needed tuning, so nothing was written."
     tuned = {name: {key: getattr(kernel.best_config, key) for key in CONFIG_KEYS} for name, kernel in autotuned.items()}
-    path = output or tuned_presets_path(card_name())
+    path = output or tuned_presets_path(card_name(torch.cuda.get_device_capability()))
     earlier = read_presets(path) if path.exists() else {}
     write_presets(path, earlier | tuned, f"{torch.cuda.get_device_name()}, Triton {metadata.version('triton')}")
     return f"Tuned {len(tuned)} kernels; the presets are in {path}."

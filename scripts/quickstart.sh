@@ -1,0 +1,12 @@
+#!/usr/bin/env bash
+# Install, then train the `tiny` hybrid under torchrun: one rank for each GPU, or two CPU ranks.
+# Arguments go to `yunmo train`.
+set -euo pipefail
+scripts=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
+"$scripts/setup_venv.sh"
+export PATH="$scripts/../.venv/bin:$PATH"
+
+gpus=$(python -c 'import torch; print(torch.cuda.device_count())')
+ranks=$((gpus > 0 ? gpus : 2))
+exec "$scripts/launch.sh" --ranks-per-node "$ranks" --restarts 0 -- \
+    --recipe tiny --patch muonclip --global-batch-size $((8 % (2 * ranks) ? 2 * ranks : 8)) "$@"

@@ -1,0 +1,78 @@
+"""Each repair in `compat`: the run that needs it works, and fails or goes wrong once that repair is taken out."""
+
+import functools
+from functools import partial
+
+import pytest
+
+from tests.compare import relative_error
+from tests.runs import SMALL, TP, gradients, train
+from tests.training.test_layouts import MLA
+
+DENSE, KDA = "--recipe tiny-dense --num-layers 1", "--recipe tiny --hybrid-layer-pattern K-"
+cached_train = functools.cache(train)
+
+
+def take_out(repair):
+    from yunmo_patches.compat import patch
+
+    count = len(patch.changes) + len(patch.aliases)
+    patch.changes[:] = [change for change in patch.changes if repair not in f"{change.target} {change.anchor}"]
+    patch.aliases[:] = [alias for alias in patch.aliases if repair not in alias.name]
+    assert len(patch.changes) + len(patch.aliases) < count
+
+
+def without(repair):
+    return {"prepare": partial(take_out, repair)}
+
+
+@pytest.mark.parametrize(
+    ("repair", "world", "flags", "symptom"),
+    [
+        ("compile_helpers", 1, KDA, "C++ dataset helper"),
+        ("fla.modules", 1, KDA, "FLA"),
+        ("resolve_hybrid_stack_spec", 1, KDA, "error"),
+        ("validate_args", 1, DENSE, "error"),
+        ("legacy_soap", 1, f"{DENSE} --optimizer muon", "emerging"),
+        ("LayerWiseDistributedOptimizer", 2, f"{DENSE} --optimizer muon --use-distributed-optimizer", "error"),
+        ("DotProductAttention", 1, f"{MLA} --no-patch attention-init", "k_channels"),
+        ("QuantizedTensor", 1, f"{MLA} --no-patch attention-init", "isinstance"),
+        ("is_inference_column_parallel_linear", 1, f"{DENSE} --mtp-num-layers 1", "isinstance"),
+        ("WrappedTorchNorm", 2, f"{DENSE} {TP} 2 --sequence-parallel", "sequence parallel not supported"),
+    ],
+    ids=lambda value: str(value).split()[0],
+)
+def test_a_run_that_stock_cannot_start(repair, world, flags, symptom):
+    command = f"{flags} {SMALL} --train-iters 1"
+    assert len(cached_train(command, world).losses) == 1
+    broken = train(command, world, succeeds=False, **without(repair))
+    assert symptom in broken.output + broken.log and not broken.losses
+
+
+@pytest.mark.parametrize(
+    ("repair", "model", "flags"),
+    [
+        ("return instance", DENSE, "--sequence-parallel"),
+        ("get_query_key_value_tensors", MLA, ""),
+        ("MLASelfAttention.__init__", MLA, ""),
+        ("compute_language_model_loss", DENSE, "--no-patch fused-loss"),
+    ],
+    ids=["norms", "shared-key", "latent-norm", "padding"],
+)
+def test_a_gradient_that_stock_gets_wrong_under_tensor_parallelism(start, repair, model, flags):
+    expected = gradients(f"{model} {SMALL}", start(model))[1]
+    errors = [
+        max(relative_error(actual[key], expected[key]) for key in expected)
+        for options in ({}, without(repair))
+        for _, actual in [gradients(f"{model} {SMALL} {TP} 2 {flags}", start(model), 2, **options)]
+    ]
+    assert errors[0] < 1e-5 and errors[1] > 1e-2
+
+
+def test_resuming_the_distributed_optimizer(tmp_path):
+    command = f"{DENSE} {SMALL} --use-distributed-optimizer --train-iters 5"
+    unbroken = train(f"{command} --save {tmp_path} --save-interval 2", 2).losses[2:]
+    resume = f"{command} --load {tmp_path} --ckpt-step 2"
+    assert train(resume, 2).losses == unbroken
+    assert not train(resume, 2, succeeds=False, **without("DistributedOptimizer.state_dict")).losses
+    assert train(resume, 2, **without("s['step'] = step")).losses != pytest.approx(unbroken, rel=1e-4)

@@ -1,0 +1,80 @@
+"""Every valid combination of engine settings gives the loss and gradients of the plain path."""
+
+import functools
+from itertools import product
+
+import pytest
+
+from tests.compare import assert_close
+from tests.runs import CP, PP, SMALL, TP, gradients, train
+
+HYBRID = "--recipe tiny --hybrid-layer-pattern K-+-"
+PLAIN = "--no-patch activation-checkpointing,fused-loss"
+CHUNKS = "--set engine.feed_forward_chunk_tokens=70"
+SERIAL_CHUNKS = f"{CHUNKS} --set engine.feed_forward_serial_backward=true"
+SEGMENTS = "--set engine.recurrent_segment_tokens=64"
+ALL = f"{SERIAL_CHUNKS} {SEGMENTS} --patch activation-offload"
+FEED_FORWARD = {"whole": "", "chunks": CHUNKS, "serial": SERIAL_CHUNKS}
+RECURRENT = {"whole": "", "segments": SEGMENTS}
+RECOMPUTE = {"keep": "--set engine.activation_checkpointing=false", "recompute": ""}
+LAYOUTS = [
+    (2, "--overlap-grad-reduce"),
+    (2, f"{TP} 2 --sequence-parallel"),
+    (2, f"{PP} 2"),
+    (2, f"{CP} 2 --patch ulysses --overlap-grad-reduce"),
+    (2, f"{TP} 2"),
+]
+cached_gradients = functools.cache(gradients)
+
+
+def assert_plain(start, model, flags, world=1, common=""):
+    expected_run, expected = cached_gradients(f"{model} {SMALL} {common} {PLAIN}", start(model))
+    run, actual = gradients(f"{model} {SMALL} {common} {flags}", start(model), world)
+    run.assert_losses_match(expected_run, 1e-6)
+    assert_close(actual, expected, 1e-5)
+    assert "Not fired" not in run.output
+
+
+@pytest.mark.parametrize(
+    ("index", "choices"),
+    list(enumerate(product(FEED_FORWARD, RECURRENT, RECOMPUTE))),
+    ids=lambda value: "-".join(value) if isinstance(value, tuple) else value,
+)
+def test_each_combination_with_the_layouts_in_turn(start, index, choices):
+    """On CPU both loss backends run PyTorch's, so they too take turns."""
+    flags = [kind[choice] for kind, choice in zip((FEED_FORWARD, RECURRENT, RECOMPUTE), choices, strict=True)]
+    world, layout = LAYOUTS[index % len(LAYOUTS)]
+    backend = f"--set engine.cross_entropy_backend={('liger', 'pytorch')[index // 3 % 2]}"
+    assert_plain(start, HYBRID, f"{' '.join(flags)} {backend} --set fused-loss.chunk_tokens=50 {layout}", world)
+
+
+@pytest.mark.parametrize(
+    ("model", "world", "flags"),
+    [
+        (HYBRID, 4, f"{ALL} {TP} 2 --sequence-parallel --overlap-grad-reduce --use-distributed-optimizer"),
+        (HYBRID, 4, f"{ALL} {PP} 2 {CP} 2 --patch ulysses --overlap-grad-reduce"),
+        (HYBRID, 1, f"{SEGMENTS} --set kda-serial.whole_layer=false --set activation-checkpointing.keep_layers=2"),
+        (
+            "--recipe tiny-moe --hybrid-layer-pattern K+E --moe-router-load-balancing-type aux_loss "
+            "--moe-aux-loss-coeff 0.1 --moe-z-loss-coeff 0.01",
+            1,
+            f"{ALL} --set engine.feed_forward_chunk_tokens=20",
+        ),
+        ("--recipe tiny-dense --num-layers 1 --mtp-num-layers 1", 1, f"{SERIAL_CHUNKS} --patch activation-offload"),
+    ],
+    ids=["tp-dp", "pp-cp", "options", "experts", "mtp"],
+)
+def test_everything_at_once(start, model, world, flags):
+    assert_plain(start, model, flags, world)
+
+
+def test_recomputing_draws_the_same_dropout(start):
+    assert_plain(start, HYBRID, ALL, common="--hidden-dropout 0.2 --attention-dropout 0.2")
+
+
+def test_the_number_of_chunks_changes_between_steps_under_overlapped_reduction(start):
+    varying = "--patch rotary-variable-seq --set rotary-variable-seq.lengths=1:96,2:16,3:64,4:96"
+    common = f"--recipe tiny-dense --load {start('--recipe tiny-dense')} --finetune {SMALL} {varying} --train-iters 4"
+    plain = train(f"{common} {PLAIN}")
+    for flags in (CHUNKS, SERIAL_CHUNKS):
+        train(f"{common} {flags} --overlap-grad-reduce --ddp-bucket-size 9000", 2).assert_losses_match(plain, 1e-6)

@@ -1,0 +1,73 @@
+"""`muonclip`'s update inside Megatron, read from checkpoints and held against the formula in fp64."""
+
+import functools
+import tempfile
+
+import pytest
+import torch
+
+from tests import oracles
+from tests.compare import assert_close
+from tests.runs import EP, PP, SMALL, TP, tensors, train
+
+GATED = "--recipe tiny-dense --num-layers 2 --attention-output-gate"
+EXPERTS = "--recipe tiny-moe --hybrid-layer-pattern K-+E"
+LR, DECAY = 0.05, 0.1
+ADAMW = ("embeddings", "output_layer", "norm", "router", "conv1d", "A_log", "dt_bias")
+
+
+def logical_rows(key, rows):
+    """The rows of each logical matrix in a stored weight."""
+    index = torch.arange(rows)
+    if "linear_qkv" in key:  # in each of 2 groups: 4 queries, their gates, a key and a value, all 8 wide
+        return [part.flatten() for part in index.view(2, -1).split([32, 32, 8, 8], dim=1)]
+    if "linear_kv_up_proj" in key:
+        return [part.flatten() for part in index.view(4, -1).chunk(2, dim=1)]
+    return index.chunk(2 if "linear_fc1" in key else 1)
+
+
+@functools.cache
+def one_step(arguments, checkpoint, world):
+    with tempfile.TemporaryDirectory() as folder:
+        rate = f"--lr {LR} --lr-warmup-iters 0 --lr-decay-style constant --weight-decay {DECAY}"
+        command = f"{arguments} {SMALL} {rate} --patch muonclip --load {checkpoint} --finetune --train-iters 1"
+        train(f"{command} --save {folder}", world)
+        return tensors(folder), tensors(folder, "optimizer.state.momentum_buffer.")
+
+
+@pytest.mark.parametrize(
+    ("model", "world", "flags"),
+    [
+        (GATED, 1, ""),
+        (GATED, 2, f"{TP} 2"),
+        (GATED, 4, f"{TP} 4 --set muonclip.bucket_elements=5000"),
+        (GATED, 4, f"{PP} 2 --use-distributed-optimizer"),
+        (EXPERTS, 1, ""),
+        (EXPERTS, 4, f"{TP} 2 --sequence-parallel --use-distributed-optimizer"),
+        (EXPERTS, 2, f"{EP} 2"),
+    ],
+)
+def test_each_logical_matrix_moves_by_the_formula(start, model, world, flags):
+    before, (after, momenta) = tensors(start(model)), one_step(f"{model} {flags}", start(model), world)
+    assert_close(momenta, one_step(f"{model} ", start(model), 1)[1], 1e-5)
+    weights = [key for key in before if not key.startswith("optimizer") and "_extra_state" not in key]
+    assert momenta.keys() == {key for key in weights if not any(word in key for word in ADAMW)}
+    for key, momentum in momenta.items():
+        update = (before[key].double() * (1 - LR * DECAY) - after[key].double()) / LR
+        for own, gradient in zip(*(t.reshape(-1, *t.shape[-2:]) for t in (update, momentum)), strict=True):
+            for rows in logical_rows(key, len(own)):
+                assert_close({key: own[rows]}, {key: oracles.muon_update(gradient[rows])}, 1e-4)
+
+
+def test_tied_weights_stay_equal_across_pipeline_stages(start):
+    model = "--recipe tiny-dense --num-layers 2 --set megatron.untie-embeddings-and-output-weights=false"
+    command = f"{model} {SMALL} --patch muonclip --load {start(model)} --finetune --train-iters 4"
+    train(f"{command} {PP} 2 --use-distributed-optimizer", 4).assert_losses_match(train(command), 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [("--optimizer sgd", "contradicts"), ("--muon-tp-mode distributed", "no counterpart"), ("--fp16", "--fp16")],
+)
+def test_a_flag_of_megatrons_optimizers_is_never_ignored(flags, message):
+    assert message in train(f"--recipe tiny-dense --patch muonclip {flags}", succeeds=False).output
