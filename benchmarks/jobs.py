@@ -69,7 +69,7 @@ def _result(job: Job, folder: Path) -> Result:
         return result
     output = "".join(path.read_text() for path in (*folder.glob("*.log"), folder / "output"))
     failure = "out of memory" if "out of memory" in output else "failed"
-    print(f"{job.name}: {failure}\n{output[-3000:] if failure == 'failed' else ''}", flush=True)
+    print(f"{job.name}: {failure}\n{output[-3000 if failure == 'failed' else -600 :]}", flush=True)
     return {"trainer": job.name, "failure": failure, "job": asdict(job)}
 
 

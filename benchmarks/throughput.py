@@ -18,12 +18,11 @@ STOCK_HYBRID = (
 _DENSE, _HYBRID = "--recipe dense-1b", "--recipe hybrid-1b --patch muonclip"
 _EXPERTS = (
     f"{_DENSE} --num-layers 12 --hidden-size 1024 --num-attention-heads 8 --num-query-groups 4 --vocab-size 65536 "
-    "--num-experts 64 --moe-router-topk 8 --moe-ffn-hidden-size 768 --moe-router-dtype fp32"
+    "--num-experts 64 --moe-router-topk 8 --moe-ffn-hidden-size 768 --moe-router-dtype fp32 --micro-batch-size 8"
 )
 JOBS = {
     "dense": [
-        Job("ours, MuonClip, micro-batch 4", f"{_DENSE} --patch muonclip", steps=7, profile=True),
-        Job("transformers + Liger, micro-batch 4", "4", "transformers"),
+        Job("ours, MuonClip, micro-batch 8", f"{_DENSE} --patch muonclip", profile=True),
         Job("transformers + Liger, micro-batch 8", "8", "transformers"),
         Job("stock, Adam, micro-batch 1", f"{_DENSE} {STOCK},attention-init --micro-batch-size 1", warm_up=1, steps=2),
         Job(
@@ -38,9 +37,9 @@ JOBS = {
         Job("stock + attention-init, Adam, full recompute", STOCK_HYBRID),
     ],
     "experts": [
-        Job("ours, Adam, micro-batch 4", _EXPERTS, profile=True),
+        Job("ours, Adam, micro-batch 8", _EXPERTS, profile=True),
         Job("the same with stock's loop over experts", f"{_EXPERTS} --set fused-ops.grouped_experts=false", steps=3),
-        Job("stock + attention-init, Adam, micro-batch 4", f"{_EXPERTS} {STOCK}", steps=3),
+        Job("stock + attention-init, Adam, micro-batch 8", f"{_EXPERTS} {STOCK}", steps=3),
     ],
 }
 _KINDS = {

@@ -53,13 +53,13 @@ def _run_rank(function, args, environment, backend, folder):
         if backend:
             dist.init_process_group(backend)
         result = True, function(*args)
-        if backend:
-            dist.barrier()
     except BaseException:
         result = False, traceback.format_exc()
     (folder / f"{rank}.tmp").write_bytes(pickle.dumps(result))
     (folder / f"{rank}.tmp").rename(folder / f"{rank}.result")
     sys.stdout.flush()
+    if backend and result[0]:  # after the result is safe: NCCL may abort a rank whose peer has just left
+        dist.barrier()
     os._exit(0 if result[0] else 1)
 
 

@@ -10,7 +10,7 @@ from megatron.core.tensor_parallel.random import get_cuda_rng_tracker
 from megatron.core.transformer.moe.router import Router
 from torch import Tensor
 
-from yunmo_megatron.memory import checkpoint
+from yunmo_megatron.memory import checkpoint, is_recomputing
 
 _thread = threading.local()
 _ROUTER_COUNTERS = ("global_tokens_per_expert", "ga_steps", "local_tokens_per_expert")
@@ -64,8 +64,30 @@ def checkpoint_layers(function: Callable[..., Any], *args: Any) -> Any:
 
         return restore
 
+    def run(*inputs: Any) -> Any:
+        with _attributes_restored(layers if is_recomputing() else []):
+            return function(*inputs)
+
     _thread.current = None
     try:
-        return function(*args) if start >= current.checkpointed else checkpoint(function, *args, snapshot=snapshot)
+        return function(*args) if start >= current.checkpointed else checkpoint(run, *args, snapshot=snapshot)
     finally:
         _thread.current = current
+
+
+@contextmanager
+def _attributes_restored(layers: list[Any]) -> Iterator[None]:
+    """Megatron parks tensors on its layers during a forward pass, and a recompute breaks off before they are cleared.
+
+    Each would keep the recomputed activations before it alive until the next step.
+    """
+    holders = [own for layer in layers for own in (layer, *layer.children())]
+    for name in ("token_dispatcher", "shared_experts", "_comm_manager"):
+        holders += [inner for own in holders if (inner := getattr(own, name, None)) is not None]
+    before = [dict(vars(own)) for own in holders]
+    try:
+        yield
+    finally:
+        for own, attributes in zip(holders, before, strict=True):
+            vars(own).clear()
+            vars(own).update(attributes)

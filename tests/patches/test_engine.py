@@ -1,9 +1,11 @@
 """Every valid combination of engine settings gives the loss and gradients of the plain path."""
 
 import functools
-from itertools import product
+from functools import partial
+from itertools import accumulate, product
 
 import pytest
+import torch
 
 from tests.compare import assert_close
 from tests.runs import CP, PP, SMALL, TP, gradients, train
@@ -56,7 +58,7 @@ def test_each_combination_with_the_layouts_in_turn(start, index, choices):
         (HYBRID, 1, f"{SEGMENTS} --set kda-serial.whole_layer=false --set activation-checkpointing.keep_layers=2"),
         (
             "--recipe tiny-moe --hybrid-layer-pattern K+E --moe-router-load-balancing-type aux_loss "
-            "--moe-aux-loss-coeff 0.1 --moe-z-loss-coeff 0.01",
+            "--moe-aux-loss-coeff 0.1 --moe-z-loss-coeff 0.01 --moe-token-dispatcher-type alltoall",
             1,
             f"{ALL} --set engine.feed_forward_chunk_tokens=20",
         ),
@@ -78,3 +80,35 @@ def test_the_number_of_chunks_changes_between_steps_under_overlapped_reduction(s
     plain = train(f"{common} {PLAIN}")
     for flags in (CHUNKS, SERIAL_CHUNKS):
         train(f"{common} {flags} --overlap-grad-reduce --ddp-bucket-size 9000", 2).assert_losses_match(plain, 1e-6)
+
+
+def record_memory(path):
+    """Appends the first step's peak, and what its backward pass left behind, in bytes."""
+    from megatron.training import training
+
+    def measured(*args, **kwargs):
+        with torch.profiler.profile(profile_memory=True) as profile:
+            result = stock(*args, **kwargs)
+        events = [own for own in profile.profiler.kineto_results.events() if own.name() == "[memory]"]
+        levels = list(accumulate(own.nbytes() for own in sorted(events, key=lambda own: own.start_ns())))
+        path.write_text(f"{max(levels)} {levels[-1]}")
+        return result
+
+    def measuring(*args, **kwargs):
+        nonlocal stock
+        stock = choose(*args, **kwargs)
+        return measured
+
+    stock, choose = None, training.get_forward_backward_func
+    training.get_forward_backward_func = measuring
+
+
+@pytest.mark.parametrize(("recipe", "pair"), [("tiny", "K-"), ("tiny-moe", "+E")])
+def test_a_layer_costs_only_its_input_and_the_backward_pass_leaves_nothing(tmp_path, recipe, pair):
+    """Counted in hidden states. On CPU the offloaded inputs count too, and stay for the next step."""
+    measured = []
+    for pairs in (1, 5):
+        model = f"--recipe {recipe} --hybrid-layer-pattern {pair * pairs} --seq-length 512 --global-batch-size 2"
+        train(f"{model} {ALL} --train-iters 1", prepare=partial(record_memory, tmp_path / "bytes"))
+        measured.append([int(word) / (512 * 2 * 64 * 4) for word in (tmp_path / "bytes").read_text().split()])
+    assert all((deep - shallow) / 4 < 2.5 for shallow, deep in zip(*measured, strict=True)), measured

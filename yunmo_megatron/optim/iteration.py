@@ -38,8 +38,11 @@ def newton_schulz(matrix: Tensor, steps: int = 5, *, coefficients: str = "keller
     wide = batch.mT if tall else batch
     x = wide.new_empty(wide.shape, dtype=working_dtype(batch))
     scale_and_add(x, wide, reciprocal(frobenius_norm(batch, (1, 2))))
-    x, out = iterate(x, quintics), batch.new_empty(batch.shape)
-    scale_and_add(out, x.mT if tall else x, 1.0)
+    with torch.autocast(x.device.type, enabled=False):
+        multiplier, x = _all_but_the_last_product(x, quintics, None)
+        left, right = (x.mT, multiplier) if tall else (multiplier, x)
+        widens = x.is_cuda and matrix.dtype == torch.float32  # the product then writes the result itself
+        out = torch.bmm(left, right, out_dtype=matrix.dtype) if widens else torch.bmm(left, right).to(matrix.dtype)
     return out.view(matrix.shape)
 
 
@@ -49,12 +52,21 @@ def iterate(x: Tensor, quintics: Sequence[Quintic], group: dist.ProcessGroup | N
     With `group`, each rank holds some of the columns; one all-reduce of the Gram matrix serves each round.
     """
     with torch.autocast(x.device.type, enabled=False):
-        for quintics_of_round in rounds(quintics, group is not None or uses_gram_form(*x.shape[1:])):
-            gram = symmetric_product(x, x)
-            if group is not None:
-                dist.all_reduce(gram, group=group)
-            x = _multiplier(gram, quintics_of_round) @ x
-    return x
+        return torch.bmm(*_all_but_the_last_product(x, quintics, group))
+
+
+def _all_but_the_last_product(
+    x: Tensor, quintics: Sequence[Quintic], group: dist.ProcessGroup | None
+) -> tuple[Tensor, Tensor]:
+    multiplier = None
+    for quintics_of_round in rounds(quintics, group is not None or uses_gram_form(*x.shape[1:])):
+        x = x if multiplier is None else multiplier @ x
+        gram = symmetric_product(x, x)
+        if group is not None:
+            dist.all_reduce(gram, group=group)
+        multiplier = _multiplier(gram, quintics_of_round)
+    assert multiplier is not None
+    return multiplier, x
 
 
 def uses_gram_form(short: int, long: int) -> bool:

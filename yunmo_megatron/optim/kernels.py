@@ -30,12 +30,11 @@ def symmetric_product(
         *(tiles, depth, float(alpha), float(beta), float(diagonal), TILE, DEPTH),
     )
     # A product of 1,024-wide matrices takes less time than Triton needs to look its kernel up.
-    grid, warps = (tiles.shape[0], batch, 1), 8 if depth >= 4096 else 4
-    key = left.device, left.dtype, addend is None, warps
+    grid, key = (tiles.shape[0], batch, 1), (left.device, left.dtype, addend is None)
     if (compiled := _compiled.get(key)) is not None:
         compiled[grid](*arguments)
     else:
-        _compiled[key] = _symmetric_product[grid](*arguments, num_warps=warps, num_stages=3)
+        _compiled[key] = _symmetric_product[grid](*arguments, num_warps=4, num_stages=3)
     return out
 
 

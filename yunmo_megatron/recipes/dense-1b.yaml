@@ -2,6 +2,8 @@
 format: yunmo-recipe-v1
 patches:
   activation-checkpointing: false # at this length the activations fit
+  fused-loss:
+    chunk_tokens: 8192
 megatron:
   num-layers: 16
   hidden-size: 2048
@@ -21,7 +23,7 @@ megatron:
   bf16: true
 
   seq-length: 4096
-  micro-batch-size: 4
+  micro-batch-size: 8
   global-batch-size: 16
   train-iters: 1000
   lr: 3e-4

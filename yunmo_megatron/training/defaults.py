@@ -25,6 +25,8 @@ def check_plan(plan: Plan, world: int) -> None:
     args = geometry.args
     if geometry.hybrid and args.num_layers not in (None, len(geometry.layers)):
         raise ConfigError(f"--num-layers {args.num_layers} contradicts --hybrid-layer-pattern, which sets the layers.")
+    if geometry.hybrid and args.num_experts and "E" not in args.hybrid_layer_pattern:
+        raise ConfigError("--num-experts is set, but --hybrid-layer-pattern has no layer of experts, E.")
     if not (args.train_iters or args.train_samples):
         raise ConfigError("--train-iters must be set, and positive.")
     if "lr" not in flags and "muonclip" not in selection:
