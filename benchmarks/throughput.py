@@ -23,6 +23,7 @@ _EXPERTS = (
 JOBS = {
     "dense": [
         Job("ours, MuonClip, micro-batch 8", f"{_DENSE} --patch muonclip", profile=True),
+        Job("ours, Adam, micro-batch 8", _DENSE),
         Job("transformers + Liger, micro-batch 8", "8", "transformers"),
         Job("stock, Adam, micro-batch 1", f"{_DENSE} {STOCK},attention-init --micro-batch-size 1", warm_up=1, steps=2),
         Job(

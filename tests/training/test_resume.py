@@ -91,7 +91,7 @@ def test_an_allowed_change_takes_effect_on_the_state_that_was_saved(tmp_path, op
     before, command = tensors(tmp_path), f"{command} --train-iters 3 --lr 1e-9 --adam-beta2 0.99999999"
     assert f"--allow-change {names}" in train(command, succeeds=False).output
     assert [record["lr"] for record in train(f"{command} --allow-change {names}").records] == [1e-9]
-    still = [key for key in before if "exp_avg_sq" in key or key.endswith("linear_fc1.weight") and "optim" not in key]
+    still = [key for key in before if "exp_avg_sq" in key or (key.endswith("linear_fc1.weight") and "optim" not in key)]
     assert_close(*({key: own[key] for key in still} for own in (tensors(tmp_path), before)), 1e-5)
 
 

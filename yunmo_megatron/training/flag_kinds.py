@@ -21,6 +21,8 @@ _TRAINING = re.compile(
 
 def kind_of_flag(flag: str) -> Kind:
     """A flag that is not known here counts as the model's, so that it is refused and not waved through."""
-    if "inter-document" in flag or "load-balancing" in flag:
+    if re.search("original-max-position|relative-attention|moe-shortcut", flag):
+        return "model"
+    if re.search("inter-document|load-balancing|kd-loss", flag):
         return "training"
     return "execution" if _EXECUTION.search(flag) else "training" if _TRAINING.search(flag) else "model"
