@@ -10,6 +10,7 @@ import re
 import shlex
 import subprocess
 import sys
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -52,7 +53,7 @@ def run_command(folder, words):
     elif words[0] == "yunmo":
         assert "WARNING" not in run(folder, main, words[1:])
     else:
-        own = dict(zip(words, words[1:], strict=False))
+        own = dict(pairwise(words))
         world = int(own.get("--nproc-per-node", 8)) * int(own.get("--nodes", 1))
         arguments = words[words.index("--recipe") :]
         if own["--recipe"].startswith("tiny"):

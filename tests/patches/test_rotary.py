@@ -44,8 +44,10 @@ def check_tables(patched):
     plain(24)
     if not patched:
         packed(12)
-        pytest.raises(RuntimeError, plain, 64)
-        pytest.raises(AssertionError, packed, 64)  # it runs, and is wrong
+        with pytest.raises(RuntimeError):
+            plain(64)
+        with pytest.raises(AssertionError):  # it runs, and is wrong
+            packed(64)
         return True
     plain(64)
     with pytest.raises(ValueError, match="too few"):
