@@ -134,7 +134,10 @@ def count_the_query_latent_norm_once(mla: Any, settings: Settings) -> None:
             weight.average_gradients_across_tp_domain = True
 
 
-@patch.wrap("megatron.core.models.common.language_module.language_module:LanguageModule.compute_language_model_loss")
+_LANGUAGE_MODULE = "megatron.core.models.common.language_module.language_module:LanguageModule"
+
+
+@patch.wrap(f"{_LANGUAGE_MODULE}.compute_language_model_loss")
 def keep_padding_out_of_the_softmax(
     original: Callable[..., Any],
     settings: Settings,
@@ -148,6 +151,24 @@ def keep_padding_out_of_the_softmax(
     from yunmo_patches.support.loss import mask_padded_logits
 
     return original(self, labels, mask_padded_logits(self, logits), *args, **kwargs)
+
+
+# With tied embeddings, the pipeline stage of multi-token prediction has the table too. Stock gives its output layer
+# an unused weight besides, which no checkpoint can hold.
+for _model in ("gpt.gpt_model:GPTModel", "hybrid.hybrid_model:HybridModel"):
+    patch.rewrite(
+        f"megatron.core.models.{_model}.__init__",
+        "self.pre_process and self.share_embeddings_and_output_weights",
+        becomes="(self.pre_process or self.mtp_process) and self.share_embeddings_and_output_weights",
+    )
+
+
+@patch.wrap(f"{_LANGUAGE_MODULE}.setup_embeddings_and_output_layer")
+def keep_both_gradients_of_a_tied_table(original: Callable[..., None], settings: Settings, self: Any) -> None:
+    """Once the output layer has added its gradient to the buffer, the lookup's is dropped unless this is set."""
+    original(self)
+    if self.share_embeddings_and_output_weights and getattr(self, "mtp_process", False):
+        self.shared_embedding_or_output_weight().zero_out_wgrad = True
 
 
 # A non-reentrant checkpoint hands back a copy of the weight, without the attributes that the fused path sets.

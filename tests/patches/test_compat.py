@@ -6,8 +6,8 @@ from functools import partial
 import pytest
 
 from tests.compare import relative_error
-from tests.runs import SMALL, TP, gradients, train
-from tests.training.test_layouts import MLA
+from tests.runs import PP, SMALL, TP, gradients, train
+from tests.training.test_layouts import MLA, TIED
 
 DENSE, KDA = "--recipe tiny-dense --num-layers 1", "--recipe tiny --hybrid-layer-pattern K-"
 cached_train = functools.cache(train)
@@ -76,3 +76,27 @@ def test_resuming_the_distributed_optimizer(tmp_path):
     assert train(resume, 2).losses == unbroken
     assert not train(resume, 2, succeeds=False, **without("DistributedOptimizer.state_dict")).losses
     assert train(resume, 2, **without("s['step'] = step")).losses != pytest.approx(unbroken, rel=1e-4)
+
+
+def fuse_weight_gradients(repair=None):
+    """As `fused-ops` does on a GPU."""
+    from yunmo_megatron import Patch, apply
+
+    fusing = Patch("fusing", "Adds weight gradients straight to the buffer")
+    importers = ["megatron.core.tensor_parallel.layers"]
+    fusing.alias("fused_weight_gradient_mlp_cuda", "yunmo_patches.support.weight_gradient", importers=importers)
+    apply([fusing], defaults=False)
+    if repair:
+        take_out(repair)
+
+
+def test_a_tied_table_on_the_stage_of_multi_token_prediction(start):
+    model = f"{TIED} --mtp-num-layers 1 --mtp-loss-scaling-factor 1"
+    expected, command = gradients(f"{model} {SMALL}", start(model))[1], f"{model} {SMALL} {PP} 2 --deterministic-mode"
+    errors = [
+        max(relative_error(actual[key], expected[key]) for key in expected)
+        for repair in (None, "setup_embeddings_and_output_layer")
+        for _, actual in [gradients(command, start(model), 2, prepare=partial(fuse_weight_gradients, repair))]
+    ]
+    assert errors[0] < 1e-5 and errors[1] > 1e-2
+    assert not train(f"{command} --load {start(model)}", 2, succeeds=False, **without("GPTModel")).losses

@@ -72,6 +72,9 @@ def contents(folder):
         ("--set model.mla_rotary=true", "model.mla_rotary: was false, now true"),
         ("--set muonclip.momentum=0.9", "muonclip.momentum: was 0.95, now 0.9"),
         ("--use-distributed-optimizer", "--no-load-optim"),
+        ("--dataloader-type cyclic", "dataloader-type"),
+        ("--patch rotary-variable-seq --set rotary-variable-seq.lengths=1:16", 'lengths: was "", now "1:16"'),
+        ("--non-persistent-save-interval 1", "would not find"),
     ],
 )
 def test_a_change_of_the_maths_is_refused_and_overwrites_nothing(folder_and_command, change, message):
@@ -99,6 +102,22 @@ def test_a_group_with_a_rate_of_its_own_keeps_it(tmp_path):
     command = f"{MODEL} --decoupled-lr 0.05 --decoupled-min-lr 0 --train-iters 4"
     unbroken = train(f"{command} --save {tmp_path} --save-interval 2")
     assert train(f"{command} --load {tmp_path} --ckpt-step 2").losses == unbroken.losses[2:]
+
+
+@pytest.mark.parametrize(
+    ("flags", "steps"),
+    [
+        ("--no-load-optim --use-distributed-optimizer", [3]),
+        ("--ckpt-step 1", [2, 3]),
+        ("--override-ckpt-iteration 0", [1, 2, 3]),
+    ],
+)
+def test_a_flag_about_loading_applies_once_and_not_at_each_restart(folder_and_command, flags, steps):
+    command = f"{folder_and_command[1]} {flags}"
+    assert [record["step"] for record in train(f"{command} --exit-interval 3").records] == steps
+    restart = train(command)
+    assert [record["step"] for record in restart.records] == [4]
+    assert f"Not applied again on a restart: {flags.split()[0]}." in restart.output
 
 
 def cut_a_file(folder):

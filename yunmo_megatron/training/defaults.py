@@ -34,6 +34,10 @@ def check_plan(plan: Plan, world: int) -> None:
     for flag in _OTHER_DATASETS:
         if flag in flags:
             raise ConfigError(f"--{flag} needs a forward step of your own. Start your script with `yunmo run`.")
+    if "non-persistent-ckpt-type" in flags or "non-persistent-save-interval" in flags:
+        raise ConfigError("A restart would not find --non-persistent-* checkpoints. Use --save-retain-interval.")
+    if "async-save" in flags and find_spec("nvidia_resiliency_ext") is None:
+        raise ConfigError("--async-save needs the package nvidia-resiliency-ext. Install it, or drop the flag.")
     engine = uses_transformer_engine(plan)
     if args.dataloader_inter_document_masking and args.context_parallel_size > 1 and engine:
         raise ConfigError("Packed documents under context parallelism need --transformer-impl local.")

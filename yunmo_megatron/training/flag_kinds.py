@@ -23,6 +23,6 @@ def kind_of_flag(flag: str) -> Kind:
     """A flag that is not known here counts as the model's, so that it is refused and not waved through."""
     if re.search("original-max-position|relative-attention|moe-shortcut", flag):
         return "model"
-    if re.search("inter-document|load-balancing|kd-loss", flag):
+    if re.search("inter-document|load-balancing|kd-loss|dataloader-type", flag):
         return "training"
     return "execution" if _EXECUTION.search(flag) else "training" if _TRAINING.search(flag) else "model"

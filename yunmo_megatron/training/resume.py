@@ -14,6 +14,10 @@ from yunmo_megatron.training.flags import default_of
 from yunmo_megatron.training.plan import Plan
 
 
+_LENGTHS = "train-iters", "train-samples"
+_ONCE = "finetune", "no-load-optim", "no-load-rng", "ckpt-step", "override-ckpt-iteration", "dsa-reset-indexer-on-load"
+
+
 @dataclass(frozen=True)
 class Start:
     checkpoint: Path | None = None
@@ -30,12 +34,11 @@ def choose_start(plan: Plan) -> Start:
     flags = plan.flags
     save, load, pretrained = (Path(flags[f]) if f in flags else None for f in ("save", "load", "pretrained-checkpoint"))
     checkpoint = latest_checkpoint(save) if save else None
+    elsewhere = load is not None and not (save and load.resolve() == save.resolve())
     if checkpoint and checkpoint.name != "release":
-        # What applied to the first start, from other weights, must not apply to a restart.
-        if not (load and save and load.resolve() == save.resolve()) or "finetune" in flags:
-            plan.chosen |= dict.fromkeys(("finetune", "no-load-optim", "no-load-rng", "ckpt-step"))
+        _drop_spent_flags(plan, checkpoint, elsewhere or pretrained is not None)
     elif checkpoint is None:
-        if load and not (save and load.resolve() == save.resolve()):
+        if load and elsewhere:
             checkpoint = latest_checkpoint(load)
             if checkpoint is None and pretrained is None:
                 raise ConfigError(f"--load {load} holds no checkpoint. Name the folder that has the iter_* folders.")
@@ -60,6 +63,24 @@ def choose_start(plan: Plan) -> Start:
         else f"Resuming from step {start.step}, in {checkpoint}."
     )
     return start
+
+
+def _drop_spent_flags(plan: Plan, checkpoint: Path, loads_elsewhere: bool) -> None:
+    """A flag about loading applies once. It is spent if the run that saved `checkpoint` had it, or it is `--load`'s."""
+    flags, manifest = plan.flags, read_manifest(checkpoint)
+    spent = [
+        flag
+        for flag in _ONCE
+        if flag in flags
+        and (
+            flag == "finetune"
+            or (loads_elsewhere and (manifest is None or flag == "ckpt-step"))
+            or (manifest is not None and manifest["megatron"].get(flag) == flags[flag])
+        )
+    ]
+    plan.chosen |= dict.fromkeys(spent)
+    if spent:
+        plan.notes.append(f"Not applied again on a restart: {', '.join(f'--{flag}' for flag in spent)}.")
 
 
 def check_resume(plan: Plan, start: Start, manifest: Mapping[str, Any], allowed: Collection[str]) -> None:
@@ -91,6 +112,8 @@ def check_resume(plan: Plan, start: Start, manifest: Mapping[str, Any], allowed:
             + "\nRestore these, or save to a new folder. "
             + f"To go on all the same, add --allow-change {','.join(refused)}."
         )
+    if keeps_optimizer and any(start.manifest["megatron"].get(flag) != flags.get(flag) for flag in _LENGTHS):
+        plan.notes.append("If the new length changes the number of passes over the data, Megatron shuffles it anew.")
     if "use-checkpoint-opt-param-scheduler" not in flags:
         plan.default("override-opt-param-scheduler")  # the schedule has been compared here
 
@@ -104,6 +127,11 @@ def _changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, tuple[
         return sections | {"megatron": {flag: value for flag, value in own.items() if value is not None}}
 
     changes = differences(comparable(old), comparable(new))
+    for patch in Catalog.installed():  # a patch that only executes may still have an option that changes the maths
+        if f"patches.{patch.name}" in changes and not patch.changes_maths:
+            defaults = {key: option.default for key, option in patch.options.items() if option.changes_maths}
+            sides = ({key: own["patches"].get(patch.name, defaults).get(key) for key in defaults} for own in (old, new))
+            changes |= {f"patches.{patch.name}.{key}": pair for key, pair in differences(*sides).items()}
     if (
         old.get("tokenizer")
         and new.get("tokenizer")
@@ -116,10 +144,11 @@ def _changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, tuple[
 def _kind(key: str, flags: Mapping[str, Any]) -> Kind:
     section, _, name = key.partition(".")
     if section == "megatron":
-        if name in ("train-iters", "train-samples"):  # the learning rate may be spread over them
+        if name in _LENGTHS:  # the learning rate and the weight decay may be spread over them
             fixed = "lr-decay-iters" in flags or "lr-decay-samples" in flags
             constant = flags.get("lr-decay-style") == "constant" and "lr-warmup-fraction" not in flags
-            return "execution" if fixed or constant else "training"
+            steady = flags.get("weight-decay-incr-style", "constant") == "constant"
+            return "execution" if (fixed or constant) and steady else "training"
         return kind_of_flag(name)
     if section == "patches":
         patch_name, _, option = name.partition(".")
