@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from yunmo_megatron import ConfigError, Option, Patch, Settings
-from yunmo_patches import MEGATRON, MODEL
+from yunmo_patches import COMPLETE_CONFIG, MEGATRON, MODEL
 
 patch = Patch(
     "activation-checkpointing",
@@ -21,7 +21,7 @@ patch = Patch(
 _RECOMPUTE = "megatron.core.activation_policy.recompute"
 
 
-@patch.before("megatron.core.transformer.transformer_config:TransformerConfig.__post_init__", "self", proof=False)
+@patch.before(COMPLETE_CONFIG, "self", proof=False)
 def ask_for_full_recompute(arguments: dict[str, Any], settings: Settings) -> None:
     """Megatron's own loop over layers then does the work. Explicit `--recompute-*` flags for it stand."""
     config = arguments["self"]

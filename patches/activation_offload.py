@@ -6,12 +6,12 @@ from collections.abc import Callable
 from typing import Any
 
 from yunmo_megatron import Patch, Settings
-from yunmo_patches import MEGATRON, MODEL
+from yunmo_patches import COMPLETE_CONFIG, MEGATRON, MODEL
 
 patch = Patch("activation-offload", order=61, requires=["activation-checkpointing"], supports=MEGATRON, precedes=MODEL)
 
 
-@patch.before("megatron.core.transformer.transformer_config:TransformerConfig.__post_init__", "self", proof=False)
+@patch.before(COMPLETE_CONFIG, "self", proof=False)
 def checkpoint_pairs(arguments: dict[str, Any], settings: Settings) -> None:
     """In a hybrid stack a mixer and its MLP are two layers. One input for the pair halves the host memory."""
     config = arguments["self"]

@@ -16,6 +16,7 @@ patch = Patch(
     "chunked-ffn",
     order=50,
     requires=["compat"],
+    refuses=["fp8", "fp4", "tp-comm-overlap", "delay-wgrad-compute"],
     supports=MEGATRON,
     precedes=MODEL,
     enabled_by=lambda engine: engine.feed_forward_chunk_tokens > 0,
@@ -27,7 +28,7 @@ patch = Patch(
 @patch.before(VALIDATE_ARGS, "args", proof=False)
 def check_flags(arguments: dict[str, Any], settings: Settings) -> None:
     refuse_sharded_weights(arguments["args"], settings)
-    refuse(arguments["args"], settings, "fp8", "fp4", "tp-comm-overlap", "delay-wgrad-compute")
+    refuse(arguments["args"], settings, *patch.refuses)
 
 
 @patch.wrap("megatron.core.transformer.mlp:MLP.forward", proof=False)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from yunmo_megatron import ConfigError, Patch, Settings
-from yunmo_patches import FLA, MEGATRON, MODEL, VALIDATE_ARGS
+from yunmo_patches import COMPLETE_CONFIG, FLA, MEGATRON, MODEL, VALIDATE_ARGS
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -48,7 +48,7 @@ def switch_off_what_is_not_installed(arguments: dict[str, Any], settings: Settin
     fit_arguments(arguments["args"], settings)
 
 
-@patch.before("megatron.core.transformer.transformer_config:TransformerConfig.__post_init__", "self")
+@patch.before(COMPLETE_CONFIG, "self")
 def complete_the_config(arguments: dict[str, Any], settings: Settings) -> None:
     from megatron.core.extensions.transformer_engine import HAVE_TE
 

@@ -14,12 +14,15 @@ patch = Patch(
     default=True,
     order=50,
     requires=["compat"],
+    refuses=["defer-embedding-wgrad-compute", "fp16-lm-cross-entropy", "cross-entropy-loss-fusion"],
     supports=MEGATRON | LIGER,
     precedes=MODEL,
     engine_defaults={"cross_entropy_backend": "liger"},
     options={"chunk_tokens": Option(4096, "Tokens whose logits exist at one time", minimum=1)},
 )
 _PARAMETERS = "self", "labels", "output_processor"
+patch.uses("megatron.training.global_vars:_GLOBAL_ARGS")
+patch.uses("megatron.training.global_vars:_GLOBAL_TOKENIZER")
 patch.uses("liger_kernel.ops.cross_entropy:liger_cross_entropy_kernel")
 patch.uses("liger_kernel.ops.vocab_parallel_cross_entropy:LigerVocabParallelCEFunction.forward", "tp_group")
 
@@ -28,7 +31,7 @@ patch.uses("liger_kernel.ops.vocab_parallel_cross_entropy:LigerVocabParallelCEFu
 def check_flags(arguments: dict[str, Any], settings: Settings) -> None:
     args = arguments["args"]
     refuse_sharded_weights(args, settings)
-    refuse(args, settings, "defer-embedding-wgrad-compute", "fp16-lm-cross-entropy", "cross-entropy-loss-fusion")
+    refuse(args, settings, *patch.refuses)
     backend = settings.engine.cross_entropy_backend
     settings.note(backend if settings.device == "cuda" or backend == "pytorch" else "pytorch stands in for liger")
 

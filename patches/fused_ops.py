@@ -23,6 +23,7 @@ patch = Patch(
 )
 patch.uses("liger_kernel.ops.rms_norm:rms_norm_forward", "casting_mode", "row_mode")
 patch.uses("liger_kernel.ops.fused_add_rms_norm:_fused_add_rms_norm_backward_kernel")
+patch.uses("megatron.core.transformer.attention:SelfAttention._has_qk_norm")
 _MOE = "megatron.core.transformer.moe"
 
 # With this in the place of apex's extension, Megatron's linear layers and embedding add to the fp32 buffer.
@@ -43,8 +44,10 @@ def compile_only_what_fuses_something(arguments: dict[str, Any], settings: Setti
 @patch.after("megatron.core.distributed.distributed_data_parallel:DistributedDataParallel.__init__", proof=False)
 def mark_weights_whose_hooks_only_add(wrapper: Any, settings: Settings) -> None:
     """Unless it overlaps the reduction, this wrapper's hook has nothing to do for a gradient already added."""
+    from megatron.core.transformer.moe.experts import SequentialMLP
+
     for module in wrapper.modules():
-        if type(module).__name__ == "SequentialMLP":
+        if isinstance(module, SequentialMLP):
             module.yunmo_hooks_wait = wrapper.ddp_config.overlap_grad_reduce
 
 
@@ -74,22 +77,10 @@ def rotate_in_one_kernel(
     proof=False,
 )
 def rotates_while_splitting(settings: Settings, layer: Any, tables: Any, inference: Any, packing: Any) -> bool:
-    config = layer.config
-    if type(layer).__name__ != "SelfAttention" or tables is None or inference is not None or packing is not None:
-        return False
-    one_plain_table = tables[0] is tables[1] is not None and tables[0].shape[1:3] == (1, 1) and tables[0].numel() > 0
-    return one_plain_table and not (
-        layer._has_qk_norm()
-        or config.attention_output_gate
-        or config.rotary_interleaved
-        or config.multi_latent_attention
-        or config.apply_rope_fusion
-        or config.fused_single_qkv_rope
-        or config.flash_decode
-        or config.test_mode
-        or config.num_query_groups < layer.world_size
-        or "rotary-variable-seq" in settings.patches
-    )
+    from yunmo_patches.support.rotary import has_plain_rotary
+
+    plain_call = inference is None and packing is None and "rotary-variable-seq" not in settings.patches
+    return plain_call and has_plain_rotary(layer, tables)
 
 
 @patch.rewrite(

@@ -17,6 +17,7 @@ patch = Patch(
     "muonclip",
     order=70,
     requires=["compat", "attention-init"],
+    refuses=["fp16", "optimizer-cpu-offload", "use-precision-aware-optimizer", "optimizer-cuda-graph"],
     supports=MEGATRON,
     precedes=MODEL,
     changes_maths=True,
@@ -59,7 +60,7 @@ def register_the_optimizer(settings: Settings) -> Iterator[None]:
 def take_over_the_optimizer_flags(arguments: dict[str, Any], settings: Settings) -> None:
     from yunmo_patches.support.muon_arguments import fit_arguments
 
-    fit_arguments(arguments["args"], settings, patch.options)
+    fit_arguments(arguments["args"], settings, patch)
 
 
 @patch.before("megatron.core.optimizer.layer_wise_optimizer:tag_params_for_buffer_routing", "model_chunks", proof=False)

@@ -9,6 +9,5 @@ set -euo pipefail
 # shellcheck source=scripts/launch_common.sh
 source "$(dirname "${BASH_SOURCE[0]}")/launch_common.sh"
 
-restarts=0
 read_options 'ranks-per-node|restarts' "$@"
 start_torchrun --standalone --local-addr 127.0.0.1

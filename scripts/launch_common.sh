@@ -35,9 +35,8 @@ start_torchrun() {
     local torchrun
     torchrun=$(command -v torchrun || echo "$(dirname "${BASH_SOURCE[0]}")/../.venv/bin/torchrun")
     [[ -x $torchrun ]] || fail "torchrun is not on PATH. Activate the environment that has yunmo."
-    # Megatron's tensor parallelism relies on kernels starting in order; its FSDP forbids that.
-    if [[ " ${train_arguments[*]} " != *-fsdp* ]]; then
-        export CUDA_DEVICE_MAX_CONNECTIONS=${CUDA_DEVICE_MAX_CONNECTIONS:-1}
+    if [[ $ranks_per_node == gpu ]] && ! nvidia-smi -L >/dev/null 2>&1; then
+        fail "nvidia-smi finds no GPU. Give --ranks-per-node."
     fi
     export OMP_NUM_THREADS=${OMP_NUM_THREADS:-1}
     # A collective that fails or times out ends its rank, which lets torchrun restart the job.

@@ -8,5 +8,6 @@ export PATH="$scripts/../.venv/bin:$PATH"
 
 gpus=$(python -c 'import torch; print(torch.cuda.device_count())')
 ranks=$((gpus > 0 ? gpus : 2))
-exec "$scripts/launch.sh" --ranks-per-node "$ranks" --restarts 0 -- \
+"$scripts/launch.sh" --ranks-per-node "$ranks" -- \
     --recipe tiny --patch muonclip --global-batch-size $((8 % (2 * ranks) ? 2 * ranks : 8)) "$@"
+echo "Next: source .venv/bin/activate, and see docs/data-and-weights.md to train on your own text."

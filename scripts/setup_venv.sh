@@ -29,9 +29,9 @@ stamp=$(cat pyproject.toml setup.py constraints.txt | cksum)
 if [[ $(cat .venv/installed 2>/dev/null) != "$stamp" ]]; then
     echo "Installing into .venv. PyTorch is several GB, so the first time takes minutes." >&2
     if command -v uv >/dev/null; then
-        uv pip install --quiet --python .venv --compile-bytecode -c constraints.txt -e '.[test]'
+        uv pip install --python .venv --compile-bytecode -c constraints.txt -e '.[test]'
     else
-        .venv/bin/python -m pip install --quiet -c constraints.txt -e '.[test]'
+        .venv/bin/python -m pip install -c constraints.txt -e '.[test]'
     fi
     echo "$stamp" >.venv/installed
 fi

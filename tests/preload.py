@@ -16,7 +16,7 @@ with warnings.catch_warnings(record=True):
     from yunmo_megatron.registry import Catalog, check
     from yunmo_megatron.training import hooks
 
-    for patch in (*Catalog.installed(), hooks.patch):
+    for patch in (*Catalog.installed(), *hooks.PATCHES):
         check(patch)  # imports every target
     for package in ("yunmo_patches.support", "yunmo_megatron.training", "yunmo_megatron.cli"):
         for module in pkgutil.iter_modules(importlib.import_module(package).__path__, f"{package}."):

@@ -41,6 +41,7 @@ def test_imports_run_one_way(folder):
         ("patches", 0),
         ("plan --recipe kimi-linear-48b --device cuda --world-size 64", 0),
         ("train --recipe tiny --set engine.recurrent_segment_tokens=100", 2),
+        ("plan --recipe tiny --patch muonclip --fp16", 2),
         ("train --recipe tiny --hiden-size 8", 2),
         ("train --recipe tiny --tensor-model-parallel-size 3", 2),
     ],

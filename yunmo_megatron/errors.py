@@ -32,6 +32,10 @@ class TrainingError(YunmoError, RuntimeError):
     exit_status = 1
 
 
+def refusal(patch: str, flag: str) -> ConfigError:
+    return ConfigError(f"Patch '{patch}' cannot work with --{flag}. Drop the flag, or use --no-patch {patch}.")
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """The sentence that follows "unknown name": the nearest match, or else the choices if they are few."""
     choices = sorted(known)

@@ -1,1 +1,1 @@
-"""What the patches need that knows Megatron's insides. Imported only once a hook runs."""
+"""What the patches need that knows Megatron's insides. All but `arguments` are imported only once a hook runs."""

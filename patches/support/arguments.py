@@ -3,7 +3,8 @@
 import sys
 from argparse import Namespace
 
-from yunmo_megatron import ConfigError, Settings
+from yunmo_megatron import Settings
+from yunmo_megatron.errors import refusal
 
 
 def typed(flag: str) -> bool:
@@ -15,9 +16,7 @@ def refuse(args: Namespace, settings: Settings, *flags: str) -> None:
     """Stop if any of these flags is in force."""
     for flag in flags:
         if getattr(args, flag.replace("-", "_")):
-            raise ConfigError(
-                f"Patch '{settings.name}' cannot work with --{flag}. Drop the flag, or use --no-patch {settings.name}."
-            )
+            raise refusal(settings.name, flag)
 
 
 def refuse_sharded_weights(args: Namespace, settings: Settings) -> None:

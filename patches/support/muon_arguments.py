@@ -2,24 +2,23 @@
 
 import sys
 from argparse import Namespace
-from collections.abc import Mapping
 
 from megatron.core.extensions.transformer_engine import HAVE_TE
 
-from yunmo_megatron import ConfigError, Option, Settings
+from yunmo_megatron import ConfigError, Patch, Settings
 from yunmo_patches.support.arguments import refuse, refuse_sharded_weights, typed
 
 _COEFFICIENTS = {"simple": "keller", "polar_express": "polar_express"}
 _ALREADY_SO = {"muon-scalar-optimizer": "adam", "muon-scale-mode": "spectral", "qk-clip-alpha": 0.5}
 
 
-def fit_arguments(args: Namespace, settings: Settings, declared: Mapping[str, Option]) -> None:
+def fit_arguments(args: Namespace, settings: Settings, patch: Patch) -> None:
     """Leaves the values in force in `settings.state["options"]`."""
     refuse_sharded_weights(args, settings)
-    refuse(args, settings, "fp16", "optimizer-cpu-offload", "use-precision-aware-optimizer", "optimizer-cuda-graph")
+    refuse(args, settings, *patch.refuses)
     if typed("optimizer") and args.optimizer not in ("muon", "dist_muon"):
         raise ConfigError(f"--optimizer {args.optimizer} contradicts the patch 'muonclip'. Drop one of the two.")
-    mapped = {flag for option in declared.values() for flag in option.flags} | {"muon-coefficient-type"}
+    mapped = {flag for option in patch.options.values() for flag in option.flags} | {"muon-coefficient-type"}
     for flag in (word[2:].partition("=")[0] for word in sys.argv[1:] if word.startswith(("--muon-", "--qk-clip"))):
         if flag not in mapped and (flag not in _ALREADY_SO or _value(args, flag) != _ALREADY_SO[flag]):
             raise ConfigError(
@@ -29,7 +28,7 @@ def fit_arguments(args: Namespace, settings: Settings, declared: Mapping[str, Op
 
     options = dict(settings.options)
     from_flags = {}
-    for name, option in declared.items():
+    for name, option in patch.options.items():
         if any(map(typed, option.flags)):
             own = options[name] if len(option.flags) > 1 else [options[name]]
             values = [_value(args, f) if typed(f) else value for f, value in zip(option.flags, own, strict=True)]

@@ -1,7 +1,10 @@
 """Choosing the rows of a rotary table, `[positions, 1, 1, d]`, that belong to the tokens at hand."""
 
+from typing import Any
+
 import torch
 import torch.distributed as dist
+from megatron.core.transformer.attention import SelfAttention
 from torch import Tensor
 
 from yunmo_megatron.sequence import Documents, zigzag_shard
@@ -43,6 +46,24 @@ def rows_for_sample_shard(table: Tensor, documents: Documents, group: dist.Proce
     _check_covers(table, max(documents.lengths))
     key = "shard positions", group.rank(), group.size(), table.device
     return table[documents.cached(key, lambda: zigzag_shard(documents.positions(table.device), *key[1:3]))]
+
+
+def has_plain_rotary(layer: Any, tables: tuple[Tensor | None, Tensor | None] | None) -> bool:
+    """Whether Q and K go from the layer's fused projection straight to a rotation by one ordinary table."""
+    if type(layer) is not SelfAttention or tables is None or tables[0] is None or tables[0] is not tables[1]:
+        return False
+    config, plain_table = layer.config, tables[0].shape[1:3] == (1, 1) and tables[0].numel() > 0
+    return plain_table and not (
+        layer._has_qk_norm()
+        or config.attention_output_gate
+        or config.rotary_interleaved
+        or config.multi_latent_attention
+        or config.apply_rope_fusion
+        or config.fused_single_qkv_rope
+        or config.flash_decode
+        or config.test_mode
+        or config.num_query_groups < layer.world_size
+    )
 
 
 def _check_covers(table: Tensor, tokens: int) -> None:

@@ -183,6 +183,15 @@ def test_what_the_target_cannot_express_is_refused_by_name(tmp_path, start, caps
     assert feature in capsys.readouterr().err and not list(tmp_path.iterdir())
 
 
+def test_a_model_trained_with_an_unknown_patch_is_exported_only_on_request(tmp_path, start, capsys):
+    path = next(shutil.copytree(start("--recipe tiny"), tmp_path / "run").glob("*/yunmo_manifest.json"))
+    path.write_text(path.read_text().replace('"patches": {', '"patches": {"theirs": {},'))
+    command = "export-hf", tmp_path / "run", "--output", tmp_path / "out"
+    assert convert(*command) == 2 and "--ignore-patch theirs" in capsys.readouterr().err
+    assert convert(*command, "--ignore-patch", "theirs") == 0
+    assert len({file.stat().st_mode for file in (tmp_path / "out").iterdir()}) == 1
+
+
 def edit_config(folder, **changes):
     (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
 

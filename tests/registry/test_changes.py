@@ -73,6 +73,7 @@ def test_a_new_parameter_passes_through_a_wrapper_and_stops_a_replacement(module
         (lambda p: p.rewrite("up:scale", "x * 3", becomes="0"), "matches 0 times"),
         (lambda p: p.rewrite("up:twice", "x += 1", becomes="pass"), "matches 2 times"),
         (lambda p: p.rewrite("up:scale", "x * factor", becomes="x * gone"), "'gone'"),
+        (lambda p: p.rewrite("up:scale", "if x:", becomes="0"), "neither whole statements nor an expression"),
         (lambda p: p.alias("old_name", "no_such_module"), "cannot be imported"),
         (lambda p: setattr(p, "supports", {"torch": "<1"}), "supports torch<1"),
         (lambda p: setattr(p, "supports", {"no-such-package": ">1"}), "not installed"),
@@ -124,7 +125,8 @@ def test_a_stand_in_keeps_its_own_names_after_undo(module, applied):
     before = [dict(vars(own)) for own in (up, mine, user)]
     for target, value in (("scale", mine.one), ("other", mine.one), ("Layer", mine.Own)):
         patch.assign(f"up:{target}")(lambda _, settings, value=value: value)
-    with applied(patch):
+    with applied(patch) as handle:
+        assert handle.report() == {"stands-in": True}
         assert user.scale(5) == user.other(5) == 1 and user.Layer is mine.Own
     assert [vars(own) for own in (up, mine, user)] == before
 

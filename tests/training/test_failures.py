@@ -1,5 +1,6 @@
 """Runs that go wrong. Faults are put in at the operating system, or into real tensors."""
 
+import multiprocessing
 import os
 import resource
 import signal
@@ -56,8 +57,12 @@ def divide_by_zero(_):
     return 1 / 0
 
 
-def terminate(_):
-    os.kill(os.getpid(), signal.SIGTERM)
+def send(number, _):
+    """To the rank and its data loader's workers, as torchrun and a terminal do; once."""
+    if not os.environ.get("SENT"):
+        os.environ["SENT"] = "1"
+        for process in (*multiprocessing.active_children(), multiprocessing.current_process()):
+            os.kill(process.pid, number)
 
 
 @pytest.mark.parametrize(
@@ -80,9 +85,10 @@ def test_a_fault_on_one_rank_ends_all_shows_its_cause_once_and_loses_nothing(tmp
         assert_identical(tmp_path, unbroken)
 
 
-def test_sigterm_on_one_rank_saves_and_exits(tmp_path, unbroken):
-    command = f"{COMMAND} --save-interval 100 --save {tmp_path}"
-    assert len(train(command, 2, prepare=partial(in_step_3, terminate)).losses) == 3
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_to_one_rank_saves_and_exits(tmp_path, unbroken, number):
+    command = f"{COMMAND} --save-interval 100 --save {tmp_path} --num-workers 1"
+    assert len(train(command, 2, prepare=partial(in_step_3, partial(send, number))).losses) == 3
     assert len(train(command, 2).losses) == 1
     assert_identical(tmp_path, unbroken)
 

@@ -34,6 +34,7 @@ def test_the_same_command_goes_on_bit_for_bit(tmp_path, optimizer, sharding):
     assert "starting afresh" in unbroken.output and "Resuming from step 2" in resumed.output
     assert resumed.losses == unbroken.losses and [record["step"] for record in resumed.records] == [1, 2, 3, 4, 5]
     assert_identical(tmp_path / "unbroken", tmp_path / "broken")
+    assert (tmp_path / "metrics.old").read_text().count("\n") == 3
 
 
 @pytest.mark.parametrize(
@@ -163,6 +164,13 @@ def test_a_checkpoint_without_a_manifest_loads(folder_and_command):
         path.unlink()
     run = train(command)
     assert "no manifest" in run.output and run.losses == expected and len(expected) == 2
+
+
+def test_forgetting_the_optimizer_or_the_data_is_refused_as_just_that(folder_and_command):
+    output = train(folder_and_command[1].replace(MUON, ""), succeeds=False).output
+    assert output.count("  - ") == 1 and "muonclip: was on, now absent" in output
+    forgotten = f"--recipe {FIXTURE}/recipe.yaml --load {FIXTURE}/checkpoint --set megatron.data-path=null"
+    assert "--allow-change data-path" in train(forgotten, succeeds=False).output
 
 
 def test_the_stored_checkpoint_recipe_and_dataset_of_the_first_formats_resume():

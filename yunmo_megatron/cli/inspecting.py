@@ -15,6 +15,7 @@ from yunmo_megatron.registry import Catalog, Patch, check
 from yunmo_megatron.registry.install import slot_of
 from yunmo_megatron.registry.manifest import PACKAGES, package_versions
 from yunmo_megatron.registry.rewrite import source_diff
+from yunmo_megatron.training import hooks
 from yunmo_megatron.training.display import make_console
 
 
@@ -22,7 +23,7 @@ def on_when(patch: Patch) -> str:
     if patch.default:
         return "a GPU is visible" if patch.device == "cuda" else "by default"
     if patch.enabled_by and patch.engine_off:
-        switch = f"engine.{next(iter(patch.engine_off))}"
+        switch = f"engine.{patch.switch}"
         return f"{switch} (the default)" if patch.enabled_by(TrainingEngineConfig()) else f"named, or {switch} > 0"
     return "named, or no GPU is visible and the recipe allows it" if patch.device == "cpu" else "named"
 
@@ -63,6 +64,7 @@ def explain(args: Namespace) -> int:
     for title, items in (
         ("Requires", patch.requires),
         ("Conflicts with", patch.conflicts),
+        ("Refuses", [f"--{flag}" for flag in patch.refuses]),
         ("Supports", [package + specifier for package, specifier in patch.supports.items()]),
         ("Engine fields, where unset", [f"{key}={value}" for key, value in engine.items()]),
     ):
@@ -102,7 +104,7 @@ def doctor(args: Namespace) -> int:
             card = torch.cuda.get_device_properties(index)
             print(f"GPU {index}: {card.name}, {card.total_memory / 2**30:.0f} GiB, sm{card.major}{card.minor}")
         print("" if torch.cuda.device_count() else "No GPU is visible; the tiny recipes run on CPU.\n", flush=True)
-        problems = {patch.name: check(patch) for patch in catalog}
+        problems = {patch.name: check(patch) for patch in (*catalog, *hooks.PATCHES)}
     problems |= {name: [f"does not load: {reason}"] for name, reason in catalog.broken.items()}
     for name, found in problems.items():
         print(f"{name}: {'FAILS' if found else 'ok'}", *(f"  - {problem}" for problem in found), sep="\n")

@@ -5,9 +5,11 @@ from importlib import metadata
 from pathlib import Path
 from typing import NoReturn
 
+from yunmo_megatron.config.recipe import built_in_recipes
 from yunmo_megatron.errors import ConfigError, suggest
 
 _PASSES_FLAGS_ON = ("train", "plan", "tune")
+_OTHER_FLAGS = "Any other flag goes to Megatron, such as --data-path PREFIX, --save DIR and --train-iters N."
 
 
 class _Parser(ArgumentParser):
@@ -22,7 +24,7 @@ def parse_command_line(argv: list[str]) -> Namespace:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, module: str, summary: str) -> ArgumentParser:
-        epilog = "Any other flag goes to Megatron." if name in _PASSES_FLAGS_ON else None
+        epilog = _OTHER_FLAGS if name in _PASSES_FLAGS_ON else None
         own = commands.add_parser(name, help=summary, description=summary, epilog=epilog, allow_abbrev=False)
         own.set_defaults(handler=(module, name.replace("-", "_")))
         return own
@@ -59,17 +61,18 @@ def parse_command_line(argv: list[str]) -> Namespace:
     own.add_argument("--tokenizer", default="bytes", metavar="NAME|DIR|bytes")
     own.add_argument("--text-key", default="text", help="the field or column that holds the text")
     own.add_argument("--by-line", action="store_true", help="each line of a text file is a document")
-    own.add_argument("--skip-bad-records", "--skip-bad", action="store_true", help="count them and go on")
+    own.add_argument("--skip-bad-records", action="store_true", help="count them and go on")
     own.add_argument("--max-record-mib", type=int, default=64, metavar="MIB", help="the largest record (64)")
 
-    own = command("import-hf", "converting", "Turn a Hugging Face model into a checkpoint and a recipe")
+    own = command("import-hf", "importing", "Turn a Hugging Face model into a checkpoint and a recipe")
     own.add_argument("model", metavar="MODEL", help="a name on the hub, or a folder")
     own.add_argument("--output", required=True, type=Path, metavar="DIR")
-    own = command("export-hf", "converting", "Turn a checkpoint into a model that transformers loads")
+    own = command("export-hf", "exporting", "Turn a checkpoint into a model that transformers loads")
     own.add_argument("checkpoint", type=Path, metavar="CHECKPOINT", help="a --save folder, or one step in it")
     own.add_argument("--output", required=True, type=Path, metavar="DIR")
     own.add_argument("--tokenizer", metavar="NAME|DIR|bytes", help="by default the one that the data had")
     own.add_argument("--recipe", metavar="NAME|FILE", help="describes a checkpoint that has no manifest")
+    own.add_argument("--ignore-patch", action="append", default=[], metavar="NAME", help="export as if it was off")
     own.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], help="by default as stored")
     own.add_argument("--max-shard-gib", type=float, default=2.0, metavar="GIB")
 
@@ -87,7 +90,7 @@ def parse_command_line(argv: list[str]) -> Namespace:
 
 
 def _add_recipe_flags(parser: ArgumentParser, *, trains: bool) -> None:
-    parser.add_argument("--recipe", metavar="NAME|FILE")
+    parser.add_argument("--recipe", metavar="NAME|FILE", help=f"built in: {', '.join(built_in_recipes())}")
     parser.add_argument("--patch", action="append", default=[], metavar="A,B", help="switch patches on")
     parser.add_argument("--no-patch", action="append", default=[], metavar="A,B", help="switch patches off")
     parser.add_argument(

@@ -137,7 +137,7 @@ def command_line_recipe(on: Sequence[str], off: Sequence[str], settings: Sequenc
             recipe.megatron[flag] = [value] if equals else True
             recipe.places.pop(f"megatron.{flag}", None)
         elif flag is None:
-            raise ConfigError(f"'{word}' follows no flag. A recipe is given as --recipe {word}.")
+            raise ConfigError(f"'{word}' follows no flag. Patches are joined by commas; a recipe follows --recipe.")
         else:
             recipe.megatron[flag] = [word] if recipe.megatron[flag] is True else [*recipe.megatron[flag], word]
     return recipe

@@ -30,6 +30,8 @@ def check_dataset(prefix: Path) -> None:
     if prefix.suffix in (".bin", ".idx") and prefix.with_suffix(".idx").exists():
         raise ConfigError(f"A dataset is named without its ending: use {prefix.with_suffix('')}.")
     index, data = Path(f"{prefix}.idx"), Path(f"{prefix}.bin")
+    if not index.exists() and (inside := sorted(prefix.glob("*.idx"))):
+        raise ConfigError(f"{prefix} is a folder. A dataset is named by its prefix, as in {inside[0].with_suffix('')}.")
     for path in (index, data):
         if not path.is_file():
             raise ConfigError(f"{path} does not exist. `yunmo prepare TEXT... --output {prefix}` makes a dataset.")

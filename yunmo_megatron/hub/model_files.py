@@ -70,6 +70,7 @@ def write_tensors(folder: Path, tensors: Iterable[tuple[str, Tensor]], shard_byt
 
     def flush() -> None:
         save_file(shard, folder / str(len(written)), {"format": "pt"})
+        (folder / str(len(written))).chmod(folder.stat().st_mode & 0o666)  # safetensors leaves it to its owner alone
         written.append(list(shard))
         shard.clear()
 

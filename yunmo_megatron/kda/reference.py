@@ -23,7 +23,7 @@ def refuse_unsupported(function: str, arguments: dict[str, Any]) -> None:
         if name not in known:
             raise TypeError(f"{function} got an unexpected argument '{name}'")
         if value is not None and value is not False:
-            raise ValueError(f"{function} cannot honour {name}={value!r}; call FLA's chunk_kda on a GPU for that")
+            raise ValueError(f"{function} cannot honour {name}={value!r}; call FLA's own function on a GPU for that")
 
 
 def reference_chunk_kda(

@@ -166,6 +166,7 @@ class MuonClip(torch.optim.Optimizer):
             plan=_plan(matrices, process_group.size() if process_group else 1, steps, self.bucket_elements),
             group=process_group,
             quintics=schedule(coefficients, steps),
+            bucket_elements=self.bucket_elements,
             like=batch[0][0],
             read=read,
             write=write,

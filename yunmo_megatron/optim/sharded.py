@@ -15,7 +15,7 @@ from torch import Tensor
 from yunmo_megatron.optim.coefficients import Quintic
 from yunmo_megatron.optim.iteration import iterate
 from yunmo_megatron.optim.operations import frobenius_norm, norm_dtype, reciprocal, scale_and_add, working_dtype
-from yunmo_megatron.optim.plan import BUCKET_ELEMENTS, Matrix, Plan, split_by_size
+from yunmo_megatron.optim.plan import Matrix, Plan, split_by_size
 
 _ALIGNMENT = 16
 """Elements. A piece's norm travels in a header of this size, since the piece itself is scaled to fit 16 bits."""
@@ -31,6 +31,7 @@ class ShardedNewtonSchulz:
     plan: Plan
     group: dist.ProcessGroup | None
     quintics: Sequence[Quintic]
+    bucket_elements: int
     like: Tensor
     """Gives the device and the precision."""
     read: Callable[[int], Tensor]
@@ -45,7 +46,7 @@ class ShardedNewtonSchulz:
             return
         buckets = self.plan.buckets
         arriving, leaving = self._send(buckets[0]) if buckets else None, None
-        for shared in split_by_size(self.plan.shared, self.matrices, BUCKET_ELEMENTS):
+        for shared in split_by_size(self.plan.shared, self.matrices, self.bucket_elements):
             self._in_place(shared, self.group)
         for index, bucket in enumerate(buckets):
             assert arriving is not None

@@ -34,6 +34,8 @@ class Catalog:
                 patch = entry.load()
                 if not isinstance(patch, Patch):
                     raise TypeError(f"{entry.value} is a {type(patch).__name__}, not a Patch")
+                if patch.name != patch_name(entry.name):
+                    raise ValueError(f"its Patch is named '{patch.name}'; give the entry point that name")
             except Exception as error:
                 if provider == OUR_DISTRIBUTION:
                     raise

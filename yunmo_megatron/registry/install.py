@@ -83,6 +83,8 @@ def install(selection: Selection) -> Handle:
         for active in new:
             for setup in active.patch.setups:
                 active.extras.enter_context(contextmanager(setup)(active.settings))
+            if all(change.kind in ("assign", "use") for change in active.patch.changes):
+                active.settings.mark_fired()  # nothing of it runs later
     except BaseException:
         _remove(new)
         raise
@@ -140,7 +142,7 @@ def _plan(new: list[_Active]) -> dict[Slot, tuple[list[Layer], CodeType | None]]
         raise DriftError(
             "Nothing was patched, because:\n"
             + "".join(f"  - {problem}\n" for problem in problems)
-            + "Install the supported versions (see `yunmo doctor`), or leave these patches off."
+            + "Install the supported versions (see `yunmo doctor`), leave these patches off, or mend your own."
         )
     return plan
 

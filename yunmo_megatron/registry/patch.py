@@ -58,6 +58,8 @@ class Patch:
     requires: Sequence[str] = ()
     """Patches that are switched on with this one."""
     conflicts: Sequence[str] = ()
+    refuses: Sequence[str] = ()
+    """Megatron's flags, without dashes in front, that it cannot work with."""
     order: int = 100
     """Lower is applied first, and so sits nearer to the original. Names break ties."""
     supports: Mapping[str, str] = field(default_factory=dict)
@@ -90,6 +92,11 @@ class Patch:
         if not self.summary:
             declaring_module = sys._getframe(2).f_globals  # past the generated __init__
             self.summary = inspect.cleandoc(declaring_module.get("__doc__") or "").partition("\n")[0]
+
+    @property
+    def switch(self) -> str | None:
+        """The engine field that switches it on and off, if any."""
+        return next(iter(self.engine_off), None)
 
     def wrap[F: Hook](self, target: str, *, proof: bool = True) -> Callable[[F], F]:
         """`hook(original, settings, *args, **kwargs)` runs in place of the target.

@@ -138,7 +138,7 @@ def _settle(
 
 def _check_engine_allows(patch: Patch, fields: Mapping[str, Any]) -> None:
     against = [key for key, value in patch.engine_requires.items() if fields[key] != value]
-    switch = next(iter(patch.engine_off), "")
+    switch = patch.switch or ""
     if switch in fields and fields[switch] == patch.engine_off[switch]:
         against.insert(0, switch)
     if against:

@@ -106,7 +106,7 @@ def _equivalent(first: CodeType, second: CodeType) -> bool:
 
 
 def _edit(definition: Definition, change: Change, scope: dict[str, Any], *, internal_names: bool) -> None:
-    anchor = ast.parse(textwrap.dedent(change.anchor).strip()).body
+    anchor = _statements(change.anchor)
     as_statements = list(_find_statements(definition, anchor))
     as_expression = []
     if not as_statements and len(anchor) == 1 and isinstance(anchor[0], ast.Expr):
@@ -174,9 +174,16 @@ def _bound_names(tree: ast.AST) -> Iterator[str]:
             yield node.id
 
 
+def _statements(source: str) -> list[ast.stmt]:
+    try:
+        return ast.parse(textwrap.dedent(source).strip()).body
+    except SyntaxError as error:
+        raise DriftError(f"`{source.strip()}` is neither whole statements nor an expression ({error.msg})") from None
+
+
 def _snippet(source: str, at: ast.AST) -> list[ast.stmt]:
     """New statements, which a traceback shows at the place of `at`."""
-    nodes = ast.parse(textwrap.dedent(source).strip()).body
+    nodes = _statements(source)
     for node in nodes:
         for child in ast.walk(node):
             ast.copy_location(child, at)

@@ -2,7 +2,7 @@
 
 from importlib.util import find_spec
 
-from yunmo_megatron.errors import ConfigError
+from yunmo_megatron.errors import ConfigError, refusal
 from yunmo_megatron.training.flags import to_namespace
 from yunmo_megatron.training.geometry import Geometry
 from yunmo_megatron.training.layout import check_layout
@@ -38,6 +38,9 @@ def check_plan(plan: Plan, world: int) -> None:
         raise ConfigError("A restart would not find --non-persistent-* checkpoints. Use --save-retain-interval.")
     if "async-save" in flags and find_spec("nvidia_resiliency_ext") is None:
         raise ConfigError("--async-save needs the package nvidia-resiliency-ext. Install it, or drop the flag.")
+    for patch in selection.patches:
+        if refused := [flag for flag in patch.refuses if flags.get(flag)]:
+            raise refusal(patch.name, refused[0])
     engine = uses_transformer_engine(plan)
     if args.dataloader_inter_document_masking and args.context_parallel_size > 1 and engine:
         raise ConfigError("Packed documents under context parallelism need --transformer-impl local.")

@@ -20,9 +20,8 @@ def describe_failure(error: BaseException, plan: Plan, rank: int, log: Path | No
         cause = ". ".join(str(error).split(". ")[:2])
         return f"error: rank {rank} ran out of memory ({cause}). These would help:{_memory_advice(plan)}", 1
     frames = traceback.extract_tb(error.__traceback__)
-    checking = any(
-        frame.name in ("validate_args", "__post_init__", "validate", "check_checkpoint_args") for frame in frames
-    )
+    checks = "validate_args", "__post_init__", "validate", "check_checkpoint_args"
+    checking = bool(frames) and "/megatron/" in frames[-1].filename and any(frame.name in checks for frame in frames)
     if checking and isinstance(error, AssertionError | ValueError | RuntimeError):
         return f"error: Megatron refuses these settings: {str(error) or frames[-1].line}", 2
     return f"{''.join(traceback.format_exception(error))}error: rank {rank} failed, as shown above.{where}", 1

@@ -20,6 +20,9 @@ Flags = dict[str, Any]
 _HINTS = {
     "tp-2d": "Megatron has no 2D tensor parallelism. For long sequences, combine --tensor-model-parallel-size "
     "with --context-parallel-size and --patch ulysses.",
+    "patches": "patches are switched on with --patch A,B.",
+    "steps": "a run's length is --train-iters.",
+    "resume": "a run resumes from the folder that --save names.",
     "yaml-cfg": "--yaml-cfg would replace every other setting. Put the flags in a recipe's megatron section.",
 }
 _HINTS["tp-x"] = _HINTS["tp-y"] = _HINTS["tp-2d"]

@@ -2,6 +2,7 @@
 
 import os
 import runpy
+import signal
 import sys
 import time
 import traceback
@@ -21,7 +22,7 @@ from yunmo_megatron.training.defaults import choose_flags, require_a_device
 from yunmo_megatron.training.display import Display, patch_table
 from yunmo_megatron.training.failures import describe_failure
 from yunmo_megatron.training.flags import to_argv
-from yunmo_megatron.training.meeting import Meeting, rank
+from yunmo_megatron.training.meeting import Meeting, rank, world_size
 from yunmo_megatron.training.metrics import MetricsFile
 from yunmo_megatron.training.plan import Plan
 from yunmo_megatron.training.resume import Start, check_resume, choose_start
@@ -63,8 +64,10 @@ def train(plan: Plan, options: LaunchOptions) -> None:
     metrics = MetricsFile(options.metrics) if options.metrics and rank() == 0 else None
     with _rank_of_a_job(plan, shared, options, capture=not options.verbose) as (meeting, display):
         sys.argv = ["yunmo", *to_argv(plan.final_flags)]
+        _save_on_interrupt(plan, display)
         with _patched(plan) as (handle, state):
-            from yunmo_megatron.training.monitor import Monitor, StepGuard
+            from yunmo_megatron.training.guard import StepGuard
+            from yunmo_megatron.training.monitor import Monitor
             from yunmo_megatron.training.pretrain import configure, pretrain
 
             lengths = parse_lengths(plan.selection.options.get("rotary-variable-seq", {}).get("lengths", ""))
@@ -90,7 +93,8 @@ def run_script(plan: Plan, options: LaunchOptions, script: Path, arguments: Sequ
         sys.argv = [str(script), *to_argv(plan.flags), *arguments]
         sys.path.insert(0, str(script.resolve().parent))
         with _patched(plan) as (handle, state):
-            from yunmo_megatron.training.monitor import Monitor, StepGuard, show_fired
+            from yunmo_megatron.training.guard import StepGuard
+            from yunmo_megatron.training.monitor import Monitor, show_fired
             from yunmo_megatron.training.pretrain import check_script_layout, flags_of_script
 
             monitor = Monitor(handle, display, metrics)
@@ -113,9 +117,13 @@ def run_script(plan: Plan, options: LaunchOptions, script: Path, arguments: Sequ
 @contextmanager
 def _patched(plan: Plan) -> Iterator[tuple[Handle, dict[str, Any]]]:
     """The plan's patches, and the launcher's own with the state that it works from."""
-    own = replace(plan.selection, patches=(hooks.patch,), options={"launcher": {}}, given={"launcher": frozenset()})
+    names, state = [patch.name for patch in hooks.PATCHES], dict[str, Any]()
+    nothing: Any = dict.fromkeys(names, frozenset())
+    own = replace(plan.selection, patches=hooks.PATCHES, options={name: {} for name in names}, given=nothing)
     with install(plan.selection) as handle, install(own) as launcher:
-        yield handle, launcher.settings["launcher"].state
+        for settings in launcher.settings.values():
+            settings.state = state
+        yield handle, state
 
 
 @contextmanager
@@ -147,11 +155,28 @@ def _rank_of_a_job(
         display.stop()
 
 
+def _save_on_interrupt(plan: Plan, display: Display) -> None:
+    """The first Ctrl-C does what SIGTERM does, once Megatron listens for that. A second one stops at once."""
+    process, asked = os.getpid(), False
+
+    def interrupt(*_: Any) -> None:
+        nonlocal asked
+        if os.getpid() != process:  # a data loader's worker has to outlast the save
+            return
+        if asked or "save" not in plan.flags or not callable(signal.getsignal(signal.SIGTERM)):
+            if rank() == 0:
+                display.fail("Interrupted, without saving.")
+            raise KeyboardInterrupt
+        asked = True
+        signal.raise_signal(signal.SIGTERM)
+
+    signal.signal(signal.SIGINT, interrupt)
+
+
 def _set_environment(plan: Plan) -> None:
     """What has to be there before CUDA starts. A value that the user set stays."""
     if "cpu" in plan.selection:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    if not any(flag in plan.flags for flag in ("use-megatron-fsdp", "use-torch-fsdp2")) and (
-        int(os.environ.get("WORLD_SIZE", 1)) > 1
-    ):
+    # Megatron's tensor parallelism relies on kernels starting in order; its FSDP forbids that.
+    if world_size() > 1 and not any("fsdp" in word for word in (*plan.flags, *sys.argv) if "use-" in word):
         os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")

@@ -1,6 +1,7 @@
 """The `--metrics` file: JSON Lines, one object a step."""
 
 import json
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -44,11 +45,16 @@ class MetricsFile:
         except OSError as error:
             raise ConfigError(f"Cannot write --metrics {path}: {error.strerror}.") from None
 
-    def forget_after(self, step: int) -> None:
-        """A resumed run does those steps again."""
-        if self.path.is_file():
-            kept = [record for record in read_metrics(self.path) if record["step"] <= step]
-            replace_text(self.path, "".join(json.dumps(record) + "\n" for record in kept))
+    def forget_after(self, step: int) -> Path | None:
+        """A resumed run does those steps again. If there were any, returns a copy of the file as it was."""
+        if not self.path.is_file():
+            return None
+        records, copy = read_metrics(self.path), None
+        kept = [record for record in records if record["step"] <= step]
+        if len(kept) < len(records):
+            copy = shutil.copyfile(self.path, self.path.with_name(f"{self.path.name}.old"))
+        replace_text(self.path, "".join(json.dumps(record) + "\n" for record in kept))
+        return copy
 
     def append(self, record: dict[str, Any]) -> None:
         with self.path.open("a") as file:

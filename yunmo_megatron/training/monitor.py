@@ -1,4 +1,4 @@
-"""Megatron callbacks that guard each step, measure it, and report which patches fired."""
+"""The Megatron callback that measures each step, and reports which patches fired."""
 
 import math
 import statistics
@@ -12,14 +12,11 @@ import torch.distributed as dist
 from megatron.training import get_args, get_tensorboard_writer, get_wandb_writer
 from megatron.training.callbacks import Callback, CallbackContext
 
-from yunmo_megatron.errors import TrainingError
 from yunmo_megatron.registry import Handle
 from yunmo_megatron.registry.resolve import NAMED
-from yunmo_megatron.training.checkpoints import check_sums, checksums
 from yunmo_megatron.training.display import Display, patch_table
 from yunmo_megatron.training.geometry import Geometry
 from yunmo_megatron.training.metrics import MetricsFile
-from yunmo_megatron.training.resume import Start
 
 _PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200": 989, "H800": 989, "A100": 312, "A800": 312}
 """Dense 16-bit rates from the datasheets. The first name that matches counts."""
@@ -47,36 +44,6 @@ def show_fired(display: Display, handle: Handle, reports: list[dict[str, bool]])
             )
 
 
-class StepGuard(Callback):
-    def __init__(self, start: Start) -> None:
-        self.start = start
-
-    def on_setup_start(self, context: CallbackContext) -> None:
-        """The ranks share the reading of the checkpoint's files, to check them against its manifest."""
-        if self.start.checkpoint is None or self.start.manifest is None:
-            return
-        files = self.start.manifest["files"]
-        sums = checksums(self.start.checkpoint, sorted(files)[dist.get_rank() :: dist.get_world_size()])
-        for part in from_all_ranks(sums):
-            check_sums(self.start.checkpoint, self.start.manifest, part)
-
-    def on_train_start(self, context: CallbackContext) -> None:
-        """The norm is of all ranks' gradients, and comes before the update; so all stop, with nothing changed."""
-        measure = context.optimizer.get_grad_norm
-
-        def finite_norm() -> Any:
-            norm = measure()
-            if norm is not None and not math.isfinite(norm):
-                raise TrainingError(
-                    f"The loss or the gradient is not finite at step {context.train_state.iteration + 1}. The "
-                    "weights, the optimizer and the checkpoints are untouched. Lower --lr, or resume with "
-                    f"--iterations-to-skip {context.train_state.iteration + 1} to pass over this batch."
-                )
-            return norm
-
-        context.optimizer.get_grad_norm = finite_norm
-
-
 class Monitor(Callback):
     def __init__(self, handle: Handle, display: Display, metrics: MetricsFile | None, counter: Any = None) -> None:
         """`counter` is the `ForwardStep`, where it is ours; else every step is taken to be full."""
@@ -93,8 +60,8 @@ class Monitor(Callback):
         self.peak_tflops = next((rate for name, rate in _PEAK_TFLOPS.items() if name in card), None)
         self.shown = self._notes()
         self.display.say(patch_table(self.handle.selection, self.shown))
-        if self.metrics and (args.save or args.load):
-            self.metrics.forget_after(step)
+        if self.metrics and (args.save or args.load) and (kept := self.metrics.forget_after(step)):
+            self.display.say(f"{self.metrics.path} had steps after {step}, which this run does anew. A copy is {kept}.")
         if step and (writer := get_tensorboard_writer()):
             from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 

@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from yunmo_megatron.config.parsing import parse_scalar
-from yunmo_megatron.config.recipe import Recipe
+from yunmo_megatron.config.recipe import Recipe, load_recipe
 from yunmo_megatron.errors import ConfigError
 from yunmo_megatron.registry import Catalog, Patch, Request, Selection, resolve
+from yunmo_megatron.registry.manifest import build_manifest
 from yunmo_megatron.registry.patch import Device
 from yunmo_megatron.training.flags import Flags, is_megatron_flag, normalize
 
@@ -73,13 +74,20 @@ def make_plan(
     return plan
 
 
+def manifest_of_recipe(recipe: str) -> dict[str, Any]:
+    """For a checkpoint that no run of ours saved."""
+    plan = make_plan(load_recipe(recipe), lambda: "cpu")
+    flags = {flag: value for flag, value in plan.flags.items() if flag not in ("load", "tokenizer-model")}
+    return build_manifest(plan.selection) | {"megatron": flags, "tokenizer": None}
+
+
 def _switches(layers: Sequence[Recipe], catalog: Catalog) -> dict[str, str]:
     switches: dict[str, str] = {}
     for layer in layers:
         for patch in catalog:  # a flag that only a patch knows, such as --context-parallel-algo, asks for it
             if any(flag in layer.megatron for flag in own_flags(patch)):
                 switches[patch.name] = "on"
-            if switches.get(patch.name) == "off" and next(iter(patch.engine_off), None) in layer.engine:
+            if switches.get(patch.name) == "off" and patch.switch in layer.engine:
                 del switches[patch.name]  # a later engine setting decides
         switches.update(layer.switches)
     return switches
@@ -93,11 +101,11 @@ def own_flags(patch: Patch) -> list[str]:
 def _merge(layer: Recipe, request: Request, flags: Flags, catalog: Catalog) -> None:
     for name in (name for name, switch in layer.switches.items() if switch == "off" and name not in catalog.broken):
         patch = catalog[name]
-        key = next(iter(patch.engine_off), None)
+        key = patch.switch
         if key in layer.engine and layer.engine[key] != patch.engine_off[key]:
             raise ConfigError(f"Patch '{name}' is switched off, but engine.{key} asks for it. Drop one of the two.")
     for patch in catalog:  # switching a patch off by its engine field takes what an earlier layer set for it
-        key = next(iter(patch.engine_off), None)
+        key = patch.switch
         if key in layer.engine and layer.engine[key] == patch.engine_off[key]:
             request.engine = {name: value for name, value in request.engine.items() if name not in patch.engine_off}
     request.engine.update(layer.engine)

@@ -13,7 +13,6 @@ from yunmo_megatron.training.flag_kinds import Kind, kind_of_flag
 from yunmo_megatron.training.flags import default_of
 from yunmo_megatron.training.plan import Plan
 
-
 _LENGTHS = "train-iters", "train-samples"
 _ONCE = "finetune", "no-load-optim", "no-load-rng", "ckpt-step", "override-ckpt-iteration", "dsa-reset-indexer-on-load"
 
@@ -94,6 +93,8 @@ def check_resume(plan: Plan, start: Start, manifest: Mapping[str, Any], allowed:
     refused, waved = {}, {name.lstrip("-").replace("_", "-") for name in allowed}
     for key, (old, new) in _changes(start.manifest, manifest).items():
         kind, name = _kind(key, flags), key.removeprefix("megatron.").removeprefix("patches.")
+        if name in ("data-path", "train-data-path") and not plan.has_data_source:
+            kind = "training"  # it would go on with the built-in corpus
         if key == "megatron.use-distributed-optimizer" and keeps_optimizer:
             raise ConfigError(
                 "--use-distributed-optimizer changes how the optimizer's state is stored, and was "
@@ -127,8 +128,11 @@ def _changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, tuple[
         return sections | {"megatron": {flag: value for flag, value in own.items() if value is not None}}
 
     changes = differences(comparable(old), comparable(new))
-    for patch in Catalog.installed():  # a patch that only executes may still have an option that changes the maths
-        if f"patches.{patch.name}" in changes and not patch.changes_maths:
+    for patch in (patch for patch in Catalog.installed() if f"patches.{patch.name}" in changes):
+        if patch.changes_maths:  # its flags were recorded as its options on one side, so they only seem to differ
+            for flag in (flag for option in patch.options.values() for flag in option.flags):
+                changes.pop(f"megatron.{flag}", None)
+        else:  # it only executes, but one of its options may change the maths
             defaults = {key: option.default for key, option in patch.options.items() if option.changes_maths}
             sides = ({key: own["patches"].get(patch.name, defaults).get(key) for key in defaults} for own in (old, new))
             changes |= {f"patches.{patch.name}.{key}": pair for key, pair in differences(*sides).items()}

@@ -1,0 +1,73 @@
+"""`import-hf`."""
+
+import shutil
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+
+from yunmo_megatron.config import ModelGeometry
+from yunmo_megatron.config.files import whole_folder
+from yunmo_megatron.config.recipe import RECIPE_FORMAT
+from yunmo_megatron.data.tokenizers import load_tokenizer
+from yunmo_megatron.errors import ConfigError
+from yunmo_megatron.hub.from_config import sections_of
+from yunmo_megatron.hub.model_files import TensorFiles, fetch, read_config
+from yunmo_megatron.hub.weights import import_weights
+from yunmo_megatron.training import checkpoints
+from yunmo_megatron.training.flags import to_namespace
+from yunmo_megatron.training.geometry import Geometry
+from yunmo_megatron.training.plan import manifest_of_recipe
+
+_TOKENIZER_FILES = "tokenizer.json", "tokenizer.model", "vocab.json", "tiktoken.model"
+_CPU_UP_TO_PARAMETERS = 200_000_000
+_TO_TRAIN_ON = {
+    "hidden-dropout": 0,
+    "attention-dropout": 0,
+    "micro-batch-size": 1,
+    "train-iters": 1000,
+    "lr": 2e-5,
+    "lr-decay-style": "constant",
+    "weight-decay": 0.1,
+    "adam-beta2": 0.95,
+    "log-interval": 10,
+}
+
+
+def import_hf(args: Namespace) -> None:
+    config = read_config(fetch(args.model, "config.json"))
+    flags, model = sections_of(config)
+    with whole_folder(args.output) as folder:
+        source = fetch(args.model, "*.json", "model*.safetensors", "*.model", "*.txt", "*.jinja")
+        dtype = import_weights(TensorFiles(source), config, folder / "release")
+        flags |= {"bf16": dtype != torch.float32, "seq-length": min(2048, config.max_position_embeddings)}
+        flags |= _TO_TRAIN_ON | {"load": "{recipe_dir}"}
+        record = _carry_tokenizer(source, folder / "tokenizer")
+        if record:
+            flags |= {"tokenizer-type": "HuggingFaceTokenizer", "tokenizer-model": "{recipe_dir}/tokenizer"}
+        parameters = Geometry.of(to_namespace(flags), ModelGeometry(**model)).parameters
+        patches = {"cpu": "auto"} if parameters <= _CPU_UP_TO_PARAMETERS else {}
+        recipe = {"format": RECIPE_FORMAT, "patches": patches, "model": model, "megatron": flags}
+        (folder / "recipe.yaml").write_text(yaml.safe_dump(recipe, sort_keys=False))
+        manifest = manifest_of_recipe(str(folder / "recipe.yaml")) | {
+            "tokenizer": record and record | {"name": args.model}
+        }
+        checkpoints.write_manifest(folder / "release", manifest)
+        (folder / checkpoints.TRACKER).write_text("release")
+    print(f"Imported {parameters / 1e6:,.1f}M parameters. Train on with --recipe {args.output / 'recipe.yaml'}")
+
+
+def _carry_tokenizer(source: Path, folder: Path) -> dict[str, Any] | None:
+    try:
+        if not any((source / name).exists() for name in _TOKENIZER_FILES):
+            raise ConfigError("The model has no tokenizer files.")
+        tokenizer = load_tokenizer(str(source))
+    except ConfigError as error:
+        print(f"{error} The recipe names no tokenizer, so the data is not checked against one.")
+        return None
+    tokenizer.save(folder)
+    if (source / "generation_config.json").exists():
+        shutil.copyfile(source / "generation_config.json", folder / "generation_config.json")
+    return tokenizer.record()

@@ -1,0 +1,42 @@
+"""The Megatron callback that stops a run on a corrupt checkpoint, or on a gradient that is not finite."""
+
+import math
+from typing import Any
+
+import torch.distributed as dist
+from megatron.training.callbacks import Callback, CallbackContext
+
+from yunmo_megatron.errors import TrainingError
+from yunmo_megatron.training.checkpoints import check_sums, checksums
+from yunmo_megatron.training.monitor import from_all_ranks
+from yunmo_megatron.training.resume import Start
+
+
+class StepGuard(Callback):
+    def __init__(self, start: Start) -> None:
+        self.start = start
+
+    def on_setup_start(self, context: CallbackContext) -> None:
+        """The ranks share the reading of the checkpoint's files, to check them against its manifest."""
+        if self.start.checkpoint is None or self.start.manifest is None:
+            return
+        files = self.start.manifest["files"]
+        sums = checksums(self.start.checkpoint, sorted(files)[dist.get_rank() :: dist.get_world_size()])
+        for part in from_all_ranks(sums):
+            check_sums(self.start.checkpoint, self.start.manifest, part)
+
+    def on_train_start(self, context: CallbackContext) -> None:
+        """The norm is of all ranks' gradients, and comes before the update; so all stop, with nothing changed."""
+        measure = context.optimizer.get_grad_norm
+
+        def finite_norm() -> Any:
+            norm = measure()
+            if norm is not None and not math.isfinite(norm):
+                raise TrainingError(
+                    f"The loss or the gradient is not finite at step {context.train_state.iteration + 1}. The "
+                    "weights, the optimizer and the checkpoints are untouched. Lower --lr, or resume with "
+                    f"--iterations-to-skip {context.train_state.iteration + 1} to pass over this batch."
+                )
+            return norm
+
+        context.optimizer.get_grad_norm = finite_norm
