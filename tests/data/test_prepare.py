@@ -113,7 +113,7 @@ def test_any_texts_survive_any_encoding(tmp_path):
         lines = [json.dumps({"text": text}, ensure_ascii=rng.random() < 0.5) for text in texts]
         content = rng.choice(["\n", "\r\n", "\n\n"]).join(lines)
         path.write_bytes(content.encode(rng.choice(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32"])))
-        assert list(Reader(reject=pytest.fail).documents(path)) == texts
+        assert list(Reader(max_record_mib=1, reject=pytest.fail).documents(path)) == texts
 
 
 def test_memory_does_not_grow_with_the_input(tmp_path):

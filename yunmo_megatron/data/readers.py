@@ -17,7 +17,6 @@ import zstandard
 from yunmo_megatron.config.files import encoding_of
 from yunmo_megatron.errors import ConfigError, suggest
 
-MAX_RECORD_MIB = 64
 _COMPRESSED = (".gz", ".gzip", ".zst", ".zstd")
 _JSON = (".jsonl", ".ndjson", ".json")
 _UNDECODED = re.compile("[\ud800-\udfff]")
@@ -33,7 +32,7 @@ class Reader:
     text_key: str = "text"
     by_line: bool = False
     """Each line of a text file is a document, and not the whole file."""
-    max_record_mib: int = MAX_RECORD_MIB
+    max_record_mib: int
     reject: Callable[[str], None]
     """Told of each bad record, with its file and line. It raises, or the record is skipped."""
     advance: Callable[[int], None] = lambda count: None

@@ -45,7 +45,7 @@ class Rank:
         self.patches, self.engine = plan.selection.options, plan.selection.engine
         stages = self.layout.pipeline
         self.first, self.last = stage == 0, stage == stages - 1
-        parts = (self.args.hybrid_layer_pattern or "").partition("/")[0].split("|")
+        parts = geometry.pattern_parts
         each = math.ceil(len(geometry.layers) / stages)
         self.layers = "".join(parts[stage::stages]) if len(parts) > 1 else geometry.layers[stage * each :][:each]
         self.replicas = world // self.layout.replica

@@ -51,6 +51,11 @@ class Geometry:
         )
 
     @property
+    def pattern_parts(self) -> list[str]:
+        """The hybrid pattern, where the user has cut it into pipeline stages; else one part."""
+        return (self.args.hybrid_layer_pattern or "").partition("/")[0].split("|")
+
+    @property
     def kda_width(self) -> int:
         return self.args.linear_num_key_heads * self.args.linear_key_head_dim
 

@@ -146,7 +146,7 @@ def problems(geometry: Geometry, layout: Layout, world: int, patches: Patches) -
 
 def _pipeline_problems(geometry: Geometry, stages: int) -> Iterator[str]:
     args = geometry.args
-    segments = (args.hybrid_layer_pattern or "").partition("/")[0].count("|") + 1
+    segments = len(geometry.pattern_parts)
     uneven = ("decoder_first_pipeline_num_layers", "decoder_last_pipeline_num_layers", "pipeline_model_parallel_layout")
     counted = "account_for_embedding_in_pipeline_split", "account_for_loss_in_pipeline_split"
     count = len(geometry.layers) // (1 if geometry.hybrid else 2) + sum(getattr(args, name) for name in counted)
