@@ -178,5 +178,6 @@ def _set_environment(plan: Plan) -> None:
     if "cpu" in plan.selection:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     # Megatron's tensor parallelism relies on kernels starting in order; its FSDP forbids that.
-    if world_size() > 1 and not any("fsdp" in word for word in (*plan.flags, *sys.argv) if "use-" in word):
+    fsdp = any(flag in plan.flags or f"--{flag}" in sys.argv for flag in ("use-megatron-fsdp", "use-torch-fsdp2"))
+    if world_size() > 1 and not fsdp:
         os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
