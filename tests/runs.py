@@ -1,7 +1,10 @@
 """Whole training runs, through the command line's own entry point."""
 
+import functools
 import os
 import shlex
+import subprocess
+import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -58,6 +61,11 @@ def train(arguments, world=1, *, succeeds=True, metrics=None, **options):
     return run
 
 
+def install(source, site):
+    offline = ["--quiet", "--no-deps", "--no-build-isolation", "--no-index", "--target", site]
+    subprocess.run([sys.executable, "-m", "pip", "install", *offline, source], check=True)
+
+
 def tensors(folder, prefix="", vocabulary=257):
     """The tensors of a folder's latest checkpoint, whole, whatever the layout was."""
     reader = CheckpointReader(latest_checkpoint(Path(folder)))
@@ -77,3 +85,7 @@ def gradients(arguments, start, world=1, **options):
             f"{arguments} --load {start} --finetune --train-iters 1 --clip-grad 1e9 --save {folder}", world, **options
         )
         return run, tensors(folder, "optimizer.state.exp_avg.")
+
+
+cached_train, cached_gradients = functools.cache(train), functools.cache(gradients)
+"""For the runs that several tests compare with."""

@@ -8,7 +8,6 @@ import json
 import os
 import re
 import shlex
-import subprocess
 import sys
 from itertools import pairwise
 from pathlib import Path
@@ -16,6 +15,7 @@ from pathlib import Path
 import pytest
 
 from tests.ranks import launch
+from tests.runs import install
 from yunmo_megatron import TrainingEngineConfig
 from yunmo_megatron.cli import main
 from yunmo_megatron.cli.inspecting import on_when
@@ -48,8 +48,7 @@ def run_command(folder, words):
     if words[0] in ("scripts/quickstart.sh", "scripts/test.sh"):  # these are how the tests come to run at all
         assert (ROOT / words[0]).stat().st_mode & 0o100
     elif words[:2] == ["pip", "install"]:
-        offline = ["--quiet", "--no-deps", "--no-build-isolation", "--no-index", "--target", "site"]
-        subprocess.run([sys.executable, "-m", *words, *offline], cwd=folder, check=True)
+        install(folder / words[2], folder / "site")
     elif words[0] == "yunmo":
         assert "WARNING" not in run(folder, main, words[1:])
     else:

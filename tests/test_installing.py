@@ -6,12 +6,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+from tests.runs import install
+
 ROOT = Path(__file__).parent.parent
-
-
-def install(source, site):
-    offline = ["--quiet", "--no-deps", "--no-build-isolation", "--no-index", "--target", site]
-    subprocess.run([sys.executable, "-m", "pip", "install", *offline, source], check=True)
 
 
 def python(site, *words):

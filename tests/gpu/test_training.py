@@ -1,11 +1,9 @@
 """Whole bf16 runs on the GPU's fast path, against the same model in fp32 on CPU. Ranks share one card."""
 
-import functools
-
 import pytest
 
 from tests.compare import assert_close
-from tests.runs import CP, EP, PP, TP, gradients, train
+from tests.runs import CP, EP, PP, TP, cached_gradients, gradients, train
 
 pytestmark = pytest.mark.gpu
 
@@ -18,7 +16,6 @@ BATCH = "--seq-length 512 --micro-batch-size 2 --global-batch-size 4"
 ENGINE = "--set engine.recurrent_segment_tokens=128 --set engine.feed_forward_chunk_tokens=192"
 SERIAL = f"{ENGINE} --set engine.feed_forward_serial_backward=true --patch activation-offload"
 ULYSSES = f"--patch ulysses {CP} 2"
-cached_gradients = functools.cache(gradients)
 
 
 @pytest.mark.parametrize(

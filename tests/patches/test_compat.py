@@ -1,16 +1,14 @@
 """Each repair in `compat`: the run that needs it works, and fails or goes wrong once that repair is taken out."""
 
-import functools
 from functools import partial
 
 import pytest
 
 from tests.compare import relative_error
-from tests.runs import PP, SMALL, TP, gradients, train
+from tests.runs import PP, SMALL, TP, cached_gradients, gradients, train
 from tests.training.test_layouts import MLA, TIED
 
 DENSE, KDA = "--recipe tiny-dense --num-layers 1", "--recipe tiny --hybrid-layer-pattern K-"
-cached_train = functools.cache(train)
 
 
 def take_out(repair):
@@ -20,6 +18,13 @@ def take_out(repair):
     patch.changes[:] = [change for change in patch.changes if repair not in f"{change.target} {change.anchor}"]
     patch.aliases[:] = [alias for alias in patch.aliases if repair not in alias.name]
     assert len(patch.changes) + len(patch.aliases) < count
+
+
+def error_on_two_ranks(start, model, flags, **options):
+    """The largest relative error of a gradient, against one rank."""
+    expected = cached_gradients(f"{model} {SMALL}", start(model))[1]
+    actual = gradients(f"{model} {SMALL} {flags}", start(model), 2, **options)[1]
+    return max(relative_error(actual[key], expected[key]) for key in expected)
 
 
 def without(repair):
@@ -44,7 +49,7 @@ def without(repair):
 )
 def test_a_run_that_stock_cannot_start(repair, world, flags, symptom):
     command = f"{flags} {SMALL} --train-iters 1"
-    assert len(cached_train(command, world).losses) == 1
+    assert len(train(command, world).losses) == 1
     broken = train(command, world, succeeds=False, **without(repair))
     assert symptom in broken.output + broken.log and not broken.losses
 
@@ -60,12 +65,7 @@ def test_a_run_that_stock_cannot_start(repair, world, flags, symptom):
     ids=["norms", "shared-key", "latent-norm", "padding"],
 )
 def test_a_gradient_that_stock_gets_wrong_under_tensor_parallelism(start, repair, model, flags):
-    expected = gradients(f"{model} {SMALL}", start(model))[1]
-    errors = [
-        max(relative_error(actual[key], expected[key]) for key in expected)
-        for options in ({}, without(repair))
-        for _, actual in [gradients(f"{model} {SMALL} {TP} 2 {flags}", start(model), 2, **options)]
-    ]
+    errors = [error_on_two_ranks(start, model, f"{TP} 2 {flags}", **options) for options in ({}, without(repair))]
     assert errors[0] < 1e-5 and errors[1] > 1e-2
 
 
@@ -92,11 +92,10 @@ def fuse_weight_gradients(repair=None):
 
 def test_a_tied_table_on_the_stage_of_multi_token_prediction(start):
     model = f"{TIED} --mtp-num-layers 1 --mtp-loss-scaling-factor 1"
-    expected, command = gradients(f"{model} {SMALL}", start(model))[1], f"{model} {SMALL} {PP} 2 --deterministic-mode"
+    layout = f"{PP} 2 --deterministic-mode"
     errors = [
-        max(relative_error(actual[key], expected[key]) for key in expected)
+        error_on_two_ranks(start, model, layout, prepare=partial(fuse_weight_gradients, repair))
         for repair in (None, "setup_embeddings_and_output_layer")
-        for _, actual in [gradients(command, start(model), 2, prepare=partial(fuse_weight_gradients, repair))]
     ]
     assert errors[0] < 1e-5 and errors[1] > 1e-2
-    assert not train(f"{command} --load {start(model)}", 2, succeeds=False, **without("GPTModel")).losses
+    assert not train(f"{model} {SMALL} {layout} --load {start(model)}", 2, succeeds=False, **without("GPTModel")).losses

@@ -1,6 +1,5 @@
 """Every valid combination of engine settings gives the loss and gradients of the plain path."""
 
-import functools
 from functools import partial
 from itertools import accumulate, product
 
@@ -8,7 +7,7 @@ import pytest
 import torch
 
 from tests.compare import assert_close
-from tests.runs import CP, PP, SMALL, TP, gradients, train
+from tests.runs import CP, PP, SMALL, TP, cached_gradients, gradients, train
 
 HYBRID = "--recipe tiny --hybrid-layer-pattern K-+-"
 PLAIN = "--no-patch activation-checkpointing,fused-loss"
@@ -26,7 +25,6 @@ LAYOUTS = [
     (2, f"{CP} 2 --patch ulysses --overlap-grad-reduce"),
     (2, f"{TP} 2"),
 ]
-cached_gradients = functools.cache(gradients)
 
 
 def assert_plain(start, model, flags, world=1, common=""):

@@ -1,11 +1,9 @@
 """The loss and every gradient are those of one rank, however the model is split."""
 
-import functools
-
 import pytest
 
 from tests.compare import assert_close
-from tests.runs import CP, EP, PP, SMALL, TP, gradients, train
+from tests.runs import CP, EP, PP, SMALL, TP, cached_gradients, cached_train, gradients, train
 
 SERIAL = "--set engine.recurrent_segment_tokens=64"
 LAYOUTS = {
@@ -15,7 +13,6 @@ LAYOUTS = {
     "cp2": (2, f"{CP} 2 --patch ulysses"),
     "tp2-cp2": (4, f"{TP} 2 {CP} 2 --patch ulysses"),
 }
-cached_train, cached_gradients = functools.cache(train), functools.cache(gradients)
 
 
 def five_steps(recipe, start):

@@ -41,7 +41,7 @@ class Rank:
 
     def __init__(self, plan: Plan, world: int, stage: int) -> None:
         self.geometry = geometry = geometry_of(plan)
-        self.args, self.layout, self.world = geometry.args, Layout.of(geometry.args), world
+        self.args, self.layout = geometry.args, Layout.of(geometry.args)
         self.patches, self.engine = plan.selection.options, plan.selection.engine
         stages = self.layout.pipeline
         self.first, self.last = stage == 0, stage == stages - 1
@@ -130,10 +130,13 @@ class Rank:
         return _Block(2 * self.hidden + kept, working)
 
 
+def ranks_of_stages(plan: Plan, world: int) -> list[Rank]:
+    return [Rank(plan, world, stage) for stage in range(plan.flags.get("pipeline-model-parallel-size", 1))]
+
+
 def estimate(plan: Plan, world: int) -> Footprint:
     footprints = []
-    for stage in range(plan.flags.get("pipeline-model-parallel-size", 1)):
-        rank = Rank(plan, world, stage)
+    for rank in ranks_of_stages(plan, world):
         device, host = rank.activation_bytes()
         footprints.append(Footprint(rank.state_bytes() / GIB, device / GIB, _PROCESS_GIB + host / GIB))
     return max(footprints, key=lambda footprint: footprint.device_gib)

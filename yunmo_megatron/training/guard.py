@@ -1,6 +1,8 @@
 """The Megatron callback that stops a run on a corrupt checkpoint, or on a gradient that is not finite."""
 
 import math
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
@@ -12,18 +14,20 @@ from yunmo_megatron.training.monitor import from_all_ranks
 from yunmo_megatron.training.resume import Start
 
 
+def shared_checksums(checkpoint: Path, names: Sequence[str]) -> dict[str, int]:
+    """Of all these files, on every rank. The ranks share the reading."""
+    own = checksums(checkpoint, names[dist.get_rank() :: dist.get_world_size()])
+    return {name: value for part in from_all_ranks(own) for name, value in part.items()}
+
+
 class StepGuard(Callback):
     def __init__(self, start: Start) -> None:
         self.start = start
 
     def on_setup_start(self, context: CallbackContext) -> None:
-        """The ranks share the reading of the checkpoint's files, to check them against its manifest."""
-        if self.start.checkpoint is None or self.start.manifest is None:
-            return
-        files = self.start.manifest["files"]
-        sums = checksums(self.start.checkpoint, sorted(files)[dist.get_rank() :: dist.get_world_size()])
-        for part in from_all_ranks(sums):
-            check_sums(self.start.checkpoint, self.start.manifest, part)
+        checkpoint, manifest = self.start.checkpoint, self.start.manifest
+        if checkpoint is not None and manifest is not None:
+            check_sums(checkpoint, manifest, shared_checksums(checkpoint, sorted(manifest["files"])))
 
     def on_train_start(self, context: CallbackContext) -> None:
         """The norm is of all ranks' gradients, and comes before the update; so all stop, with nothing changed."""

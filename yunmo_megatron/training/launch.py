@@ -8,13 +8,14 @@ import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from yunmo_megatron.config.lengths import parse_lengths
 from yunmo_megatron.errors import ConfigError
-from yunmo_megatron.registry import Handle, install
+from yunmo_megatron.registry import Catalog, Handle, Request, install, resolve
+from yunmo_megatron.registry.catalog import OUR_DISTRIBUTION
 from yunmo_megatron.registry.manifest import build_manifest
 from yunmo_megatron.training import hooks
 from yunmo_megatron.training.dataset import choose_data
@@ -117,9 +118,10 @@ def run_script(plan: Plan, options: LaunchOptions, script: Path, arguments: Sequ
 @contextmanager
 def _patched(plan: Plan) -> Iterator[tuple[Handle, dict[str, Any]]]:
     """The plan's patches, and the launcher's own with the state that it works from."""
-    names, state = [patch.name for patch in hooks.PATCHES], dict[str, Any]()
-    nothing: Any = dict.fromkeys(names, frozenset())
-    own = replace(plan.selection, patches=hooks.PATCHES, options={name: {} for name in names}, given=nothing)
+    catalog, state = Catalog(), dict[str, Any]()
+    for patch in hooks.PATCHES:
+        catalog.add(patch, OUR_DISTRIBUTION)
+    own = resolve(Request(named=list(catalog.patches)), catalog, lambda: plan.selection.device)
     with install(plan.selection) as handle, install(own) as launcher:
         for settings in launcher.settings.values():
             settings.state = state

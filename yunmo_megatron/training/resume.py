@@ -66,16 +66,14 @@ def choose_start(plan: Plan) -> Start:
 
 def _drop_spent_flags(plan: Plan, checkpoint: Path, loads_elsewhere: bool) -> None:
     """A flag about loading applies once. It is spent if the run that saved `checkpoint` had it, or it is `--load`'s."""
-    flags, manifest = plan.flags, read_manifest(checkpoint)
+    given = [flag for flag in _ONCE if flag in plan.flags]
+    manifest = read_manifest(checkpoint) if given else None
     spent = [
         flag
-        for flag in _ONCE
-        if flag in flags
-        and (
-            flag == "finetune"
-            or (loads_elsewhere and (manifest is None or flag == "ckpt-step"))
-            or (manifest is not None and manifest["megatron"].get(flag) == flags[flag])
-        )
+        for flag in given
+        if flag == "finetune"
+        or (loads_elsewhere and (manifest is None or flag == "ckpt-step"))
+        or (manifest is not None and manifest["megatron"].get(flag) == plan.flags[flag])
     ]
     plan.chosen |= dict.fromkeys(spent)
     if spent:
@@ -88,13 +86,11 @@ def check_resume(plan: Plan, start: Start, manifest: Mapping[str, Any], allowed:
         if start.checkpoint:
             plan.notes.append("It has no manifest, so only Megatron's own checks apply.")
         return
-    flags = plan.final_flags
+    flags, catalog = plan.final_flags, Catalog.installed()
     keeps_optimizer = not start.weights_only and "no-load-optim" not in flags
     refused, waved = {}, {name.lstrip("-").replace("_", "-") for name in allowed}
-    for key, (old, new) in _changes(start.manifest, manifest).items():
-        kind, name = _kind(key, flags), key.removeprefix("megatron.").removeprefix("patches.")
-        if name in ("data-path", "train-data-path") and not plan.has_data_source:
-            kind = "training"  # it would go on with the built-in corpus
+    for key, (old, new) in _changes(start.manifest, manifest, catalog).items():
+        kind, name = _kind(key, plan, catalog), key.removeprefix("megatron.").removeprefix("patches.")
         if key == "megatron.use-distributed-optimizer" and keeps_optimizer:
             raise ConfigError(
                 "--use-distributed-optimizer changes how the optimizer's state is stored, and was "
@@ -119,7 +115,7 @@ def check_resume(plan: Plan, start: Start, manifest: Mapping[str, Any], allowed:
         plan.default("override-opt-param-scheduler")  # the schedule has been compared here
 
 
-def _changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, tuple[str, str]]:
+def _changes(old: Mapping[str, Any], new: Mapping[str, Any], catalog: Catalog) -> dict[str, tuple[str, str]]:
     flags = {*old["megatron"], *new["megatron"]}
 
     def comparable(manifest: Mapping[str, Any]) -> dict[str, Any]:
@@ -128,7 +124,7 @@ def _changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, tuple[
         return sections | {"megatron": {flag: value for flag, value in own.items() if value is not None}}
 
     changes = differences(comparable(old), comparable(new))
-    for patch in (patch for patch in Catalog.installed() if f"patches.{patch.name}" in changes):
+    for patch in (patch for patch in catalog if f"patches.{patch.name}" in changes):
         if patch.changes_maths:  # its flags were recorded as its options on one side, so they only seem to differ
             for flag in (flag for option in patch.options.values() for flag in option.flags):
                 changes.pop(f"megatron.{flag}", None)
@@ -145,10 +141,13 @@ def _changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, tuple[
     return changes
 
 
-def _kind(key: str, flags: Mapping[str, Any]) -> Kind:
+def _kind(key: str, plan: Plan, catalog: Catalog) -> Kind:
     section, _, name = key.partition(".")
     if section == "megatron":
+        if name in ("data-path", "train-data-path") and not plan.has_data_source:
+            return "training"  # it would go on with the built-in corpus
         if name in _LENGTHS:  # the learning rate and the weight decay may be spread over them
+            flags = plan.final_flags
             fixed = "lr-decay-iters" in flags or "lr-decay-samples" in flags
             constant = flags.get("lr-decay-style") == "constant" and "lr-warmup-fraction" not in flags
             steady = flags.get("weight-decay-incr-style", "constant") == "constant"
@@ -156,7 +155,7 @@ def _kind(key: str, flags: Mapping[str, Any]) -> Kind:
         return kind_of_flag(name)
     if section == "patches":
         patch_name, _, option = name.partition(".")
-        patch = Catalog.installed().patches.get(patch_name)
+        patch = catalog.patches.get(patch_name)
         subject = patch.options.get(option) if patch and option else patch
         return "training" if subject is None or subject.changes_maths else "execution"
     return "model" if section in ("model", "tokenizer") else "execution"

@@ -1,13 +1,13 @@
 """An estimate of what a rank sends in one step. A ring all-reduce of n bytes sends 2n(ranks - 1)/ranks."""
 
 from yunmo_megatron.config.degrees import ulysses_degree
-from yunmo_megatron.training.footprint import GIB, Rank
+from yunmo_megatron.training.footprint import GIB, Rank, ranks_of_stages
 from yunmo_megatron.training.plan import Plan
 
 
 def traffic_gib(plan: Plan, world: int) -> dict[str, float]:
     """For each kind of parallelism, the most that any stage's rank sends."""
-    stages = [_sent(Rank(plan, world, stage)) for stage in range(plan.flags.get("pipeline-model-parallel-size", 1))]
+    stages = [_sent(rank) for rank in ranks_of_stages(plan, world)]
     return {kind: max(stage[kind] for stage in stages) / GIB for kind in stages[0]}
 
 

@@ -26,6 +26,8 @@ def checksum_on_all_ranks(
 ) -> Any:
     import torch.distributed as dist
 
+    from yunmo_megatron.training.guard import shared_checksums
+
     folder, settings.state["checksums"] = Path(checkpoint_dir), {}
     if dist.get_rank() == 0:
         (folder / checkpoints.SAVING).touch()
@@ -35,9 +37,7 @@ def checksum_on_all_ranks(
     pending = original(sharded_state_dict, checkpoint_dir, *args, **kwargs)
     if pending is None:
         names = [name for name in checkpoints.data_files(folder) if name.endswith(".distcp")]
-        parts: list[Any] = [None] * dist.get_world_size()
-        dist.all_gather_object(parts, checkpoints.checksums(folder, names[dist.get_rank() :: len(parts)]))
-        settings.state["checksums"] = {name: value for part in parts for name, value in part.items()}
+        settings.state["checksums"] = shared_checksums(folder, names)
     return pending
 
 
