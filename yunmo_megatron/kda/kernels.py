@@ -26,6 +26,15 @@ def kernels_for(tensor: Tensor) -> Kernels:
     return Kernels(chunk_kda, causal_conv1d, rms_norm_gated)
 
 
+def direct_gradients_for(q: Tensor, k: Tensor, v: Tensor) -> Callable[..., list[Any]] | None:
+    """A quicker way to the gradients of `chunk_kda` than a replay, where these inputs have one."""
+    if not q.is_cuda:
+        return None
+    from yunmo_megatron.kda import fla_gradients
+
+    return fla_gradients.chunk_kda_gradients if fla_gradients.supports(q, k, v) else None
+
+
 def document_arguments(documents: Documents | None, device: torch.device) -> dict[str, Tensor]:
     """FLA's arguments for packed input. With the host's copy it does not have to wait for the GPU."""
     if documents is None or len(documents) == 1:

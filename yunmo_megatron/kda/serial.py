@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from yunmo_megatron.kda.kernels import document_arguments, kernels_for
+from yunmo_megatron.kda.kernels import direct_gradients_for, document_arguments, kernels_for
 from yunmo_megatron.kda.reference import refuse_unsupported
-from yunmo_megatron.memory.scan import Piece, Tensors, serial_scan
+from yunmo_megatron.memory.scan import Piece, Replay, Tensors, serial_scan
 from yunmo_megatron.sequence import Documents, Segment, plan_segments
 
 DEFAULT_SEGMENT_TOKENS = 8192
@@ -113,12 +113,30 @@ def serial_chunk_kda(
         )
         return (out, state)[: 1 + output_final_state], [state] if segment.pauses else []
 
-    pieces = []
+    def gradients(segment: Segment, replay: Replay) -> Tensors:
+        assert direct is not None
+        inputs, carried, weights, doutputs, dcarried, destinations = replay
+        *dinputs, dstate, dA_log, ddt_bias = direct(
+            *inputs[:5],
+            carried[0] if segment.resumes else inputs[5],
+            *weights,
+            dout=torch.zeros_like(inputs[2]) if doutputs[0] is None else doutputs[0],
+            dfinal=dcarried[0] if segment.pauses else doutputs[1] if output_final_state else None,
+            into=destinations[:2],
+            **kernel.keywords,
+            **document_arguments(documents.window(segment.start, segment.stop), inputs[0].device),
+        )
+        if segment.resumes:
+            return *dinputs, None, dA_log, ddt_bias, dstate
+        return *dinputs, dstate, dA_log, ddt_bias
+
+    pieces, direct = [], direct_gradients_for(q, k, v)
     for segment in plan_segments(documents.bounds, segment_size):
         rows = slice(None), slice(segment.start, segment.stop)
         states = slice(batch * segment.documents.start, batch * segment.documents.stop)
         writes = [rows, None if segment.pauses else states][: 1 + output_final_state]
-        pieces.append(Piece([rows] * 5 + [None if segment.resumes else states], writes, partial(step, segment)))
+        reads = [rows] * 5 + [None if segment.resumes else states]
+        pieces.append(Piece(reads, writes, partial(step, segment), partial(gradients, segment) if direct else None))
     entering = initial_state[filled] if has_empty and initial_state is not None else initial_state
     shapes = [v.shape, (batch * len(documents), *state_shape[1:])][: 1 + output_final_state]
     out, *final = serial_scan(pieces, (q, k, v, g, beta, entering), (A_log, dt_bias), shapes)

@@ -5,7 +5,7 @@ Only the inputs, and what each piece hands to the next, are kept; so the working
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,6 +18,18 @@ Tensors = Sequence[Any]
 """Tensors, of which some may be None."""
 
 
+class Replay(NamedTuple):
+    """The arguments of one piece's step, and the gradients of its results."""
+
+    inputs: Tensors
+    carried: Tensors
+    weights: Tensors
+    doutputs: Tensors
+    dcarried: Tensors
+    destinations: Tensors
+    """Where the inputs' gradients end up. One that is returned in its place is not copied."""
+
+
 @dataclass(frozen=True)
 class Piece:
     reads: Sequence[Index]
@@ -26,6 +38,8 @@ class Piece:
     """Likewise for the outputs."""
     step: Callable[[Tensors, Tensors, Tensors], tuple[Tensors, Tensors]]
     """`(inputs, carried, weights) -> (outputs, carried)`. It is run twice, so it must draw no random numbers."""
+    gradients: Callable[[Replay], Tensors] | None = None
+    """In place of running `step` again: the gradients of the inputs, then of the weights, then of what was carried."""
 
 
 def serial_scan(
@@ -86,17 +100,12 @@ class _Scan(torch.autograd.Function):
         for piece, carried in zip(reversed(ctx.pieces), reversed(ctx.carries), strict=True):
             parts = [_leaf(x, needed) for x, needed in zip(_select(inputs, piece.reads), wanted, strict=False)]
             carried = [_leaf(state, True) for state in carried]
-            with torch.enable_grad(), torch.autocast(*ctx.autocast):
-                results, handed_on = piece.step(parts, carried, weights)
-            gradients = _gradients(
-                [*results, *handed_on[: len(dcarried)]],
-                [*_select(doutputs, piece.writes), *dcarried],
-                [*parts, *weights, *carried],
-            )
-            del results, handed_on
-            for destination in _select(dinputs, piece.reads):
+            destinations = _select(dinputs, piece.reads)
+            replay = Replay(parts, carried, weights, _select(doutputs, piece.writes), dcarried, destinations)
+            gradients = list(piece.gradients(replay)) if piece.gradients else _run_again(piece, replay, ctx.autocast)
+            for destination in destinations:
                 gradient = gradients.pop(0)
-                if destination is not None:
+                if destination is not None and destination is not gradient:
                     destination[...] = 0 if gradient is None else gradient
             for own in sums:
                 gradient = gradients.pop(0)
@@ -104,6 +113,13 @@ class _Scan(torch.autograd.Function):
                     own.total.add_(gradient)
             dcarried = gradients
         return None, None, None, None, *dinputs, *(own.finish() if own else None for own in sums)
+
+
+def _run_again(piece: Piece, replay: Replay, autocast: Any) -> list[Any]:
+    inputs, carried, weights, doutputs, dcarried, _ = replay
+    with torch.enable_grad(), torch.autocast(*autocast):
+        results, handed_on = piece.step(inputs, carried, weights)
+    return _gradients([*results, *handed_on[: len(dcarried)]], [*doutputs, *dcarried], [*inputs, *weights, *carried])
 
 
 def _select(tensors: Tensors, indices: Sequence[Index]) -> list[Any]:
