@@ -56,6 +56,16 @@ def against(case: str, name: str, ours: Callable[..., Tensor], peer: Callable[..
     return row(case, name, median_ms({"ours": both_ways(ours, tensors), "peer": both_ways(peer, tensors)}, 3))
 
 
+def heads_of_64(groups: int) -> Row:
+    """A micro-batch of `dense-1b`, ten times over, so that the card reaches its power limit."""
+    make = partial(torch.randn, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+    tensors = [make(4096, 8, heads, 64) for heads in (HEADS, groups, groups, HEADS)]
+    rivals = {"ours": FusedAttention(), "peer": FusedAttention(own_kernels=False)}
+    steps = {name: both_ways(attend, tensors) for name, attend in rivals.items()}
+    times = median_ms({name: lambda step=step: all(step() for _ in range(10)) for name, step in steps.items()})
+    return row(f"8 x 4,096 tokens, heads of 64 in {groups} groups", "cuDNN", {k: ms / 10 for k, ms in times.items()})
+
+
 def fresh_mixes(steps: int = 40) -> list[Row]:
     """New lengths at every step. Sums, not medians: the steps that make cuDNN plan a new shape count in full."""
     tensors, rng, times = inputs(), random.Random(0), []
@@ -98,5 +108,7 @@ if __name__ == "__main__":
         against("documents of 8,192", "cuDNN SDPA, as a batch", partial(core, documents=equal), partial(bare, batch=8)),
         *fresh_mixes(),
         ulysses_local_work(),
+        heads_of_64(8),
+        heads_of_64(HEADS),
     ]
     report.add(f"{HEADS} heads of 128, {TOKENS:,} tokens", rows)

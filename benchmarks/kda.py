@@ -12,7 +12,6 @@ import yunmo_megatron
 from benchmarks.report import Report, Row, arguments
 from benchmarks.timing import median_ms, peak_gib, relative_error
 from yunmo_megatron.kda import serial_chunk_kda
-from yunmo_megatron.kda.serial import DEFAULT_SEGMENT_TOKENS
 
 
 def measure(tokens: int, heads: int, segment: int, with_peer: bool) -> Row:
@@ -42,8 +41,9 @@ if __name__ == "__main__":
     report = Report(arguments(__doc__).json)
     with yunmo_megatron.apply("kernel-presets", defaults=False):
         cases = (
-            (131_072, 32, DEFAULT_SEGMENT_TOKENS, True),
-            (131_072, 8, 4 * DEFAULT_SEGMENT_TOKENS, True),
-            (1_310_720, 8, 4 * DEFAULT_SEGMENT_TOKENS, False),
+            (131_072, 32, 12_288, True),
+            (131_072, 32, 8192, True),
+            (131_072, 8, 32_768, True),
+            (1_310_720, 8, 32_768, False),
         )
         report.add("KDA", [measure(*case) for case in cases])

@@ -54,7 +54,10 @@ def main() -> None:
             )
             for name, tokens in cases
         ]
-        rows = [{"tokens": tokens} | result for (_, tokens), result in zip(cases, run_jobs(jobs), strict=True)]
+        rows: list[Row] = []
+        for (_, tokens), result in zip(cases, run_jobs(jobs), strict=True):
+            rows.append({"tokens": tokens} | result)
+            report.keep("hybrid-1b", rows)
     report.add("hybrid-1b", rows)
     if args.plot:
         plot(rows, args.plot)

@@ -18,12 +18,13 @@ _HYBRID = (
     "--linear-num-value-heads 4"
 )
 _GROWING = f"{_DENSE} --patch muonclip --lr 0.02 --lr-decay-style constant --weight-decay 0"
+_UNFUSED = "--no-patch fused-ops --set attention-init.own_kernels=false --set fused-loss.softmax_in_product=false"
 STEPS = 400
 RUNS = {
     "rates": {
         f"{name}, {lr:g}": f"{_DENSE} {flags} --lr {lr}"
         for name, flags, rates in (
-            ("AdamW", "", (3e-4, 1e-3, 3e-3)),
+            ("AdamW", "", (1e-4, 3e-4, 1e-3)),
             ("MuonClip", "--patch muonclip", (1e-3, 3e-3, 1e-2)),
         )
         for lr in rates
@@ -36,7 +37,7 @@ RUNS = {
     "fused-ops": {
         f"{name}, {state}": f"{model} --patch muonclip --lr 1e-3 {flags}"
         for name, model in (("dense", _DENSE), ("hybrid", _HYBRID))
-        for state, flags in (("on", ""), ("off", "--no-patch fused-ops"))
+        for state, flags in (("on", ""), ("off", _UNFUSED))
     },
 }
 

@@ -39,12 +39,16 @@ class Report:
 
     def add(self, title: str, rows: list[Row]) -> None:
         """Values that are lists or mappings go to the JSON alone."""
-        self.tables[title] = rows
+        self.keep(title, rows)
         columns = {key: None for row in rows for key, value in row.items() if not isinstance(value, list | dict)}
         table = Table(*columns, title=title, title_justify="left", box=MARKDOWN)
         for row in rows:
             table.add_row(*(_cell(row.get(key)) for key in columns))
         make_console().print(table)
+
+    def keep(self, title: str, rows: list[Row]) -> None:
+        """Write a table, finished or not, without printing it."""
+        self.tables[title] = rows
         if self.path:
             self.path.write_text(json.dumps(self.head | {"tables": self.tables}, indent=1) + "\n")
 

@@ -33,7 +33,7 @@ JOBS = {
         ),
     ],
     "hybrid": [
-        Job("ours, MuonClip, keep_layers=26", f"{_HYBRID} --set activation-checkpointing.keep_layers=26", profile=True),
+        Job("ours, MuonClip, keep_layers=30", f"{_HYBRID} --set activation-checkpointing.keep_layers=30", profile=True),
         Job("ours, MuonClip, all layers recomputed", _HYBRID),
         Job("stock + attention-init, Adam, full recompute", STOCK_HYBRID),
     ],
@@ -45,9 +45,10 @@ JOBS = {
 }
 _KINDS = {
     "max logits": "_max_logits",
-    "attention": "sdpa|fmha|flash|cudnn",
-    "optimizer, without its cuBLAS products": "_symmetric_product|_scale_and_add|multi_tensor_apply|Adam",
-    "matrix products": "nvjet|gemm|Gemm|cutlass",
+    "attention": "sdpa|fmha|flash|cudnn|^_(forward|backward|prepare|round)$",
+    "optimizer and gradient scaling": "_symmetric_product|nvjet_sm90_hsh|_scale_and_add|multi_tensor_apply|Adam",
+    "matrix products with SwiGLU or the softmax inside": "^_product$",
+    "other matrix products": "nvjet|gemm|Gemm|cutlass",
     "KDA, convolution and gated norm": "chunk_|causal_conv1d|l2norm|gated",
     "cross-entropy": "cross_entropy",
     "SwiGLU": "^_(weighted_)?(fwd|bwd)_kernel",

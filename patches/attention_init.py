@@ -26,7 +26,8 @@ patch = Patch(
             "Packed attention layers take whole documents, up to this many tokens at a time, and replay them in "
             "the backward pass; 0 takes all at once",
             minimum=0,
-        )
+        ),
+        "own_kernels": Option(True, "On Hopper, heads of 64 run on our kernels; false keeps cuDNN's"),
     },
 )
 _MLA_MODULE = MLA.partition(":")[0]

@@ -41,6 +41,17 @@ def use_the_built_dataset_helper(original: Callable[[], None], settings: Setting
         original()
 
 
+@patch.wrap("megatron.training.initialize:_warmup_jit_function")
+def warm_up_on_spare_random_numbers(
+    original: Callable[..., None], settings: Settings, *args: Any, **kwargs: Any
+) -> None:
+    """Stock draws them from the stream that initializes some weights next, as many as its micro-batch holds."""
+    import torch
+
+    with torch.random.fork_rng(devices=[torch.cuda.current_device()]):
+        original(*args, **kwargs)
+
+
 @patch.before(VALIDATE_ARGS, "args")
 def switch_off_what_is_not_installed(arguments: dict[str, Any], settings: Settings) -> None:
     from yunmo_patches.support.without_te import fit_arguments

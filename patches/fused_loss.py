@@ -18,7 +18,12 @@ patch = Patch(
     supports=MEGATRON | LIGER,
     precedes=MODEL,
     engine_defaults={"cross_entropy_backend": "liger"},
-    options={"chunk_tokens": Option(4096, "Tokens whose logits exist at one time", minimum=1)},
+    options={
+        "chunk_tokens": Option(4096, "Tokens whose logits exist at one time", minimum=1),
+        "softmax_in_product": Option(
+            False, "On Hopper, the output layer's own product takes over the work of Liger's kernel"
+        ),
+    },
 )
 _PARAMETERS = "self", "labels", "output_processor"
 patch.uses("megatron.training.global_vars:_GLOBAL_ARGS")

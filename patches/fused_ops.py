@@ -1,4 +1,4 @@
-"""Fuse norms, rotary, experts, the KDA layer, weight gradients and the optimizer's passes, without apex."""
+"""Fuse norms, rotary, SwiGLU, experts, the KDA layer, weight gradients and the optimizer's passes, without apex."""
 
 from __future__ import annotations
 
@@ -19,7 +19,10 @@ patch = Patch(
     requires=["compat"],
     supports=MEGATRON | FLA | LIGER,
     precedes=MODEL,
-    options={"grouped_experts": Option(True, "A rank's experts run as one grouped matrix product")},
+    options={
+        "grouped_experts": Option(True, "A rank's experts run as one grouped matrix product"),
+        "swiglu_in_products": Option(True, "On Hopper, a dense block's activation runs inside its matrix products"),
+    },
 )
 patch.uses("liger_kernel.ops.rms_norm:rms_norm_forward", "casting_mode", "row_mode")
 patch.uses("liger_kernel.ops.fused_add_rms_norm:_fused_add_rms_norm_backward_kernel")
@@ -39,6 +42,12 @@ def compile_only_what_fuses_something(arguments: dict[str, Any], settings: Setti
     """Without bias and dropout, the compiled residual step is a single addition."""
     args = arguments["args"]
     args.bias_dropout_fusion &= args.add_bias_linear or args.hidden_dropout > 0
+
+
+@patch.before(VALIDATE_ARGS, "args", proof=False)
+def notice_fsdp(arguments: dict[str, Any], settings: Settings) -> None:
+    """It gathers weights, and makes their gradient buffers, in hooks that the paths here would go around."""
+    settings.state["fsdp"] = arguments["args"].use_megatron_fsdp or arguments["args"].use_torch_fsdp2
 
 
 @patch.after("megatron.core.distributed.distributed_data_parallel:DistributedDataParallel.__init__", proof=False)
@@ -138,6 +147,32 @@ def add_the_residual_gradient_in_the_norm(layer: Any, settings: Settings) -> Non
                 setattr(layer, f"_{name}_returns_residual", True)
 
 
+@patch.wrap("megatron.core.transformer.mlp:MLP.forward", proof=False)
+def activate_inside_the_products(
+    original: Callable[..., Any],
+    settings: Settings,
+    self: Any,
+    hidden_states: Tensor,
+    per_token_scale: Tensor | None = None,
+    **kwargs: Any,
+) -> Any:
+    from megatron.core.utils import ensure_params_ready
+
+    from yunmo_patches.support.mlp import obstacle_to_products
+
+    if per_token_scale is not None or hidden_states.numel() == 0:  # a routed expert
+        return original(self, hidden_states, per_token_scale, **kwargs)
+    reason = obstacle_to_products(self, hidden_states, settings)
+    settings.note(f"SwiGLU by itself ({reason})" if reason else "SwiGLU inside the products")
+    if reason:
+        return original(self, hidden_states, per_token_scale, **kwargs)
+    from yunmo_megatron.hopper.swiglu import swiglu_block
+
+    weights = self.linear_fc1.weight, self.linear_fc2.weight
+    ensure_params_ready(weights)
+    return swiglu_block(hidden_states, *weights), None
+
+
 @patch.wrap(f"{_MOE}.experts:SequentialMLP.forward")
 def run_experts_together(
     original: Callable[..., Any],
@@ -183,7 +218,8 @@ def run_kda_without_copies(
 ) -> Any:
     from yunmo_patches.support.kda_mixer import obstacle, run_mixer
 
-    if obstacle(self) or self.pg_collection.cp.size() > 1 or not self.config.gradient_accumulation_fusion:
+    adds_to_buffers = self.config.gradient_accumulation_fusion and not settings.state.get("fsdp")
+    if obstacle(self) or self.pg_collection.cp.size() > 1 or not adds_to_buffers:
         return original(self, hidden_states, *args, **kwargs)
     return run_mixer(self, hidden_states, args, kwargs, lambda layer, x, documents: layer(x, documents))
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-LIBRARIES = ("attention", "kda", "memory", "optim", "sequence", "fused")
+LIBRARIES = ("attention", "kda", "memory", "optim", "sequence", "fused", "hopper")
 ABOVE = ("yunmo_megatron.cli", "yunmo_megatron.training", "yunmo_patches")
 FORBIDDEN = {
     **dict.fromkeys(("yunmo_megatron/registry", "yunmo_megatron/config"), (*ABOVE, "torch", "megatron")),

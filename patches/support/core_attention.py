@@ -3,12 +3,13 @@
 import dataclasses
 from typing import Any
 
+import torch
 from megatron.core import tensor_parallel
 from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.enums import AttnMaskType
 from torch import Tensor, nn
 
-from yunmo_megatron import ConfigError, Settings
+from yunmo_megatron import ConfigError, Settings, hopper
 from yunmo_megatron.attention import FusedAttention, MaxLogits
 from yunmo_megatron.memory import is_recomputing
 from yunmo_patches.support.packing import documents_of
@@ -21,14 +22,20 @@ def with_fused_core(submodules: Any, config: Any, settings: Settings) -> Any:
     if submodules.core_attention is DotProductAttention:
         fast = settings.device == "cuda" and config.params_dtype.itemsize == 2
         settings.note("cuDNN; FlashAttention for short documents" if fast else "PyTorch reference, in strips")
+        if not settings.options["own_kernels"]:
+            return dataclasses.replace(submodules, core_attention=_CoreOnTorchKernels)
+        if config.kv_channels == 64 and not hopper.obstacle(torch.device(settings.device), config.params_dtype):
+            settings.note("our Hopper kernels for large unpacked batches")
         return dataclasses.replace(submodules, core_attention=CoreAttention)
-    if submodules.core_attention is not CoreAttention:
+    if submodules.core_attention not in (CoreAttention, _CoreOnTorchKernels):
         settings.note("the layer spec's own core attention stays")
     return submodules
 
 
 class CoreAttention(nn.Module):
     """Has no weights. Other patches build on its `attend` and `max_logits`."""
+
+    own_kernels = True
 
     def __init__(
         self,
@@ -51,7 +58,7 @@ class CoreAttention(nn.Module):
         self.config, self.attn_mask_type = config, attn_mask_type
         self.scale = softmax_scale
         self.dropout = config.attention_dropout if attention_dropout is None else attention_dropout
-        self.attend: nn.Module = FusedAttention(scale=self.scale, dropout=self.dropout)
+        self.attend: nn.Module = FusedAttention(scale=self.scale, dropout=self.dropout, own_kernels=self.own_kernels)
         self.ranks = 1
         """The context-parallel ranks that `attend` spans."""
         self.max_logits: MaxLogits | None = None
@@ -83,6 +90,10 @@ class CoreAttention(nn.Module):
         else:
             out = self.attend(query, key, value, documents=documents, **options)
         return out.flatten(1 if documents else 2)
+
+
+class _CoreOnTorchKernels(CoreAttention):
+    own_kernels = False
 
 
 def _hides_more(mask: Tensor, causal: bool) -> bool:

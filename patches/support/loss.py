@@ -11,6 +11,7 @@ from torch import Tensor
 
 from yunmo_megatron import Settings
 from yunmo_megatron.memory import linear_cross_entropy
+from yunmo_megatron.memory.cross_entropy import hopper_obstacle
 
 
 def real_vocab_size(model: Any) -> int:
@@ -27,6 +28,15 @@ def mask_padded_logits(model: Any, logits: Tensor) -> Tensor:
     if real_rows >= rows:
         return logits
     return logits.masked_fill(torch.arange(rows, device=logits.device) >= real_rows, -torch.inf)
+
+
+def _backend(settings: Settings, weight: Tensor, group: Any) -> str:
+    backend = settings.engine.cross_entropy_backend if weight.is_cuda else "pytorch"
+    if backend != "liger" or not settings.options["softmax_in_product"]:
+        return backend
+    reason = hopper_obstacle(weight, group)
+    settings.note(f"softmax by itself ({reason})" if reason else "softmax inside the product, in place of liger")
+    return backend if reason else "hopper"
 
 
 def fused_loss(
@@ -59,7 +69,7 @@ def fused_loss(
         scale_logits(hidden_states).to(weight.dtype),
         weight,
         labels.T,
-        backend=settings.engine.cross_entropy_backend if weight.is_cuda else "pytorch",
+        backend=_backend(settings, weight, group),
         chunk_tokens=settings.options["chunk_tokens"],
         vocab_size=real_vocab_size(model),
         group=group,

@@ -7,7 +7,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tests import oracles
 from tests.attention import cases
 from tests.compare import assert_close, random_lengths, with_gradients
-from yunmo_megatron.attention import Documents, FusedAttention
+from yunmo_megatron.attention import Documents, FusedAttention, by_heads
+from yunmo_megatron.attention.block import Block
+from yunmo_megatron.attention.fused import kernel_for
 
 
 class LargestTensor(TorchDispatchMode):
@@ -25,6 +27,16 @@ def test_outputs_gradients_and_max_logits(form):
     cases.check_alone(form, 150, 2, None)
     for seed in range(5):
         cases.check_alone(form, 200, 1, random_lengths(random.Random(seed), 200))
+
+
+@pytest.mark.parametrize(("form", "heads"), [("grouped", 1), ("grouped", 3), ("grouped", 5), ("mla", 3)])
+def test_inputs_too_large_for_one_call_go_by_heads(monkeypatch, form, heads):
+    monkeypatch.setattr(by_heads, "MOST_ELEMENTS", heads * 200 * cases.inputs(form, 1)[0].shape[3])
+    assert isinstance(kernel_for(*cases.inputs(form, 200), Block(scale=1.0, causal=True)), by_heads.ByHeads)
+    cases.check_alone(form, 100, 2, None)
+    cases.check_alone(form, 200, 1, random_lengths(random.Random(0), 200))
+    with pytest.raises(ValueError, match="one attention head"):
+        FusedAttention()(*cases.inputs(form, 200, 6))
 
 
 def test_without_a_mask_queries_and_keys_may_differ_in_number():

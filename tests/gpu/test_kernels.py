@@ -76,6 +76,33 @@ def test_serial_kda_is_flas_and_the_recurrence(lengths):
     assert_close(actual, with_gradients(kda.oracle(lengths), *tensors), 2e-2)
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"state_v_first": True, "scale": 0.3},
+        kda.IN_KERNEL | {"safe_gate": True, "lower_bound": -5.0, "allow_neg_eigval": True},
+    ],
+    ids=["prepared", "bounded"],
+)
+def test_serial_kda_follows_flas_options(options):
+    from fla.ops.kda import chunk_kda
+
+    q, k, v, g, beta, *weights, _ = kda.kernel_inputs(1, 300, 4, 128, device="cuda")
+    if "use_gate_in_kernel" not in options:
+        q, k, g, beta, weights = oracles.unit(q), oracles.unit(k), -g.float().abs() / 50, beta.sigmoid(), []
+
+    def run(kernel, result, *tensors):
+        gate = dict(zip(("A_log", "dt_bias"), tensors[5:], strict=False))
+        return kernel(*tensors[:5], output_final_state=result == 1, **gate, **options)[result]
+
+    for result in (0, 1):  # the output alone, then the final state alone
+        actual, expected = (
+            with_gradients(partial(run, kernel, result), q, k, v, g, beta, *weights)
+            for kernel in (partial(serial_chunk_kda, segment_size=128), chunk_kda)
+        )
+        assert_close(actual, expected, 5e-3)
+
+
 @pytest.mark.parametrize("lengths", [None, [130, 1, 2, 300, 67]], ids=["batch", "packed"])
 def test_the_kda_layer_whole_and_by_segments(lengths):
     tensors, documents = kda.layer_inputs(1 if lengths else 2, 500, "cuda"), lengths and Documents.from_lengths(lengths)
@@ -140,7 +167,8 @@ def assert_the_far_end_is_right(function, shapes, tail):
     assert_close(*results, 5e-3)
 
 
-def test_more_than_2_to_the_31_elements():
+@pytest.mark.parametrize("operator", ["kda", "attention", "rotary", "norm"])
+def test_more_than_2_to_the_31_elements(operator):
     from yunmo_megatron.fused.norm import BranchRMSNorm
     from yunmo_megatron.fused.rotary import rotate
 
@@ -154,10 +182,11 @@ def test_more_than_2_to_the_31_elements():
         )[0][0]
 
     angles, norm = torch.rand(tail, 64, device="cuda").repeat(1, 2), BranchRMSNorm(12_288, 1e-5).cuda().bfloat16()
-    for function, shapes in (
-        (recur, [(tokens, 32, 128), (tokens, 32)]),
-        (lambda documents, x: FusedAttention()(x, x, x, documents=documents), [(tokens, 1, 32, 128)]),
-        (lambda documents, x: rotate(x, angles.repeat(len(documents), 1)), [(tokens, 1, 32, 128)]),
-        (lambda _, x: torch.add(*norm(x)), [(22 * tail, 12_288)]),
-    ):
-        assert_the_far_end_is_right(function, shapes, tail)
+    heads = [(tokens, 1, 32, 128)]
+    function, shapes = {
+        "kda": (recur, [(tokens, 32, 128), (tokens, 32)]),
+        "attention": (lambda documents, x: FusedAttention()(x, x, x, documents=documents), heads),
+        "rotary": (lambda documents, x: rotate(x, angles.repeat(len(documents), 1)), heads),
+        "norm": (lambda _, x: torch.add(*norm(x)), [(22 * tail, 12_288)]),
+    }[operator]
+    assert_the_far_end_is_right(function, shapes, tail)

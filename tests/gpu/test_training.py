@@ -55,6 +55,11 @@ def test_grouped_experts_match_the_loop(start, world, flags):
     assert_close(actual, gradients(f"{common} --no-patch fused-ops", checkpoint, world, gpu=True)[1], 6e-2)
 
 
+def test_a_seed_gives_the_same_weights_with_megatrons_warm_up_and_without():
+    common = f"{HYBRID} {BATCH} --bf16 --train-iters 1"
+    train(f"{common} --no-patch fused-ops", gpu=True).assert_losses_match(train(common, gpu=True), 2e-4)
+
+
 def test_muonclip_under_ulysses_matches_one_rank(start):
     common = f"{HYBRID} {BATCH} --bf16 --patch muonclip,kda-serial --set muonclip.qk_clip_tau=2 --train-iters 10"
     common += f" --load {start(f'{HYBRID} --patch cpu')} --finetune"

@@ -27,13 +27,13 @@ def check_loss(backend="pytorch", device="cpu"):
             (leaves[0] @ leaves[1][:VOCABULARY].T).flatten(0, 1), labels.flatten(), reduction="none"
         )
         dhidden, dweight = torch.autograd.grad((plain.view(50, 2) * mask).sum() / 7, leaves)
-        for promise in (None, mask):
+        for promise, chunk_tokens in ((None, 32), (mask, 32), (mask, 100)):
             own = [hidden.clone().requires_grad_(), weight.chunk(ranks)[rank].clone().requires_grad_()]
             losses = linear_cross_entropy(
                 *own,
                 labels,
                 backend=backend,
-                chunk_tokens=32,
+                chunk_tokens=chunk_tokens,
                 vocab_size=VOCABULARY,
                 group=group,
                 token_weights=promise,

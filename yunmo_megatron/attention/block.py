@@ -18,6 +18,8 @@ class Block:
     dropout: float = 0.0
     recurring: bool = True
     """The same shapes will come again, so planning for them pays."""
+    own_kernels: bool = False
+    """Ours may stand in for cuDNN's."""
 
 
 class Attended(NamedTuple):

@@ -6,15 +6,23 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from yunmo_megatron.attention import cudnn, flash, packed, reference
+from yunmo_megatron.attention import cudnn, flash, narrow, packed, reference
 from yunmo_megatron.attention.block import Attended, Block, Kernel
+from yunmo_megatron.attention.by_heads import ByHeads, too_large
 from yunmo_megatron.attention.max_logits import MaxLogits
 from yunmo_megatron.sequence import Documents
 
 
 def kernel_for(q: Tensor, k: Tensor, v: Tensor, block: Block) -> Kernel:
+    kernel = _fastest_kernel(q, k, v, block)
+    return ByHeads(kernel) if too_large(q, k, v) else kernel
+
+
+def _fastest_kernel(q: Tensor, k: Tensor, v: Tensor, block: Block) -> Kernel:
     if not q.is_cuda or q.element_size() != 2:
         return reference
+    if narrow.supports(q, k, v, block):
+        return narrow
     if not block.recurring or not cudnn.supports(q, k, v, block):
         return flash
     return packed if block.documents else cudnn
@@ -37,11 +45,14 @@ class FusedAttention(nn.Module):
     """Softmax attention: multi-head, grouped-query, or with values of another width (MLA).
 
     16-bit inputs on a GPU run on cuDNN or FlashAttention; all others on a plain PyTorch reference.
+    On Hopper, large bf16 inputs with heads of 64 run on faster kernels of ours, unless `own_kernels` is false.
     """
 
-    def __init__(self, *, scale: float | None = None, causal: bool = True, dropout: float = 0.0) -> None:
+    def __init__(
+        self, *, scale: float | None = None, causal: bool = True, dropout: float = 0.0, own_kernels: bool = True
+    ) -> None:
         super().__init__()
-        self.scale, self.causal, self.dropout = scale, causal, dropout
+        self.scale, self.causal, self.dropout, self.own_kernels = scale, causal, dropout, own_kernels
 
     def forward(
         self,
@@ -63,6 +74,7 @@ class FusedAttention(nn.Module):
             causal=causal,
             documents=documents,
             dropout=self.dropout if self.training else 0.0,
+            own_kernels=self.own_kernels,
         )
         return _Attention.apply(query, key, value, block, max_logits)
 

@@ -1,14 +1,15 @@
-"""The output layer and its cross-entropy in one, a chunk of tokens at a time: the full logits never exist."""
+"""The output layer and its cross-entropy in one, a chunk of tokens at a time: no more logits than that ever exist."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from yunmo_megatron import hopper
 from yunmo_megatron.memory.gradients import WeightGradient, add_product
 from yunmo_megatron.memory.softmax_loss import IGNORED, liger_loss, pytorch_loss
 
@@ -31,17 +32,22 @@ def linear_cross_entropy(
     Args:
         hidden: `[..., width]`, the same on every rank of `group`.
         weight: This rank's `[rows, width]` of the vocabulary.
-        backend: "pytorch", or "liger" on a GPU.
+        backend: "pytorch"; "liger" on a GPU; or "hopper", the fastest, where `hopper_obstacle` gives None.
         vocab_size: Rows from this one on are padding, and stay out of the softmax.
         reduce_hidden_gradient: False leaves each rank its own share of the gradient of `hidden`, for a caller
             that reduce-scatters it.
         token_weights: A promise that what is minimized is some multiple of `(losses * token_weights).sum()`.
             The gradients then come from the forward pass's logits, which saves one matrix product in four.
-            A broken promise is an error in the backward pass.
+            A broken promise is an error in the backward pass. Tokens that fit one chunk save that product even
+            without one, since the chunk is kept.
         exclusive_weight: See `WeightGradient.finish`.
     """
-    if backend not in ("liger", "pytorch"):
-        raise ValueError(f"backend must be 'liger' or 'pytorch', got {backend!r}")
+    if backend not in ("hopper", "liger", "pytorch"):
+        raise ValueError(f"backend must be 'hopper', 'liger' or 'pytorch', got {backend!r}")
+    if backend == "hopper" and (reason := hopper_obstacle(weight, group)):
+        raise ValueError(f"backend 'hopper' cannot run here: {reason}. Use 'liger' or 'pytorch'.")
+    if backend == "hopper" and hidden.dtype != weight.dtype:
+        raise ValueError(f"hidden states of {hidden.dtype} do not fit a weight of {weight.dtype}")
     if hidden.shape[:-1] != labels.shape:
         raise ValueError(f"hidden states {tuple(hidden.shape)} do not fit labels {tuple(labels.shape)}")
     if group is not None and group.size() == 1:
@@ -60,6 +66,23 @@ def linear_cross_entropy(
     return _LinearCrossEntropy.apply(hidden.flatten(0, -2), weight, flat_labels, promised, plan).view(labels.shape)
 
 
+def hopper_obstacle(weight: Tensor, group: dist.ProcessGroup | None) -> str | None:
+    if group is not None and group.size() > 1:
+        return "tensor parallelism"
+    if any(size % 8 for size in weight.shape):
+        return "sizes that are no multiples of 8"
+    return hopper.obstacle(weight.device, weight.dtype)
+
+
+class _Chunk(NamedTuple):
+    rows: slice
+    losses: Tensor
+    dlogits: Tensor
+    """Valid until the next chunk."""
+    factors: Tensor | float
+    """What each row of `dlogits` has yet to be multiplied by."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class _Plan:
     backend: str
@@ -69,19 +92,33 @@ class _Plan:
     reduce: bool
     exclusive: bool
 
-    def chunks(self, hidden: Tensor, weight: Tensor, labels: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
-        """Each chunk's rows, losses and logit gradient. The last is valid until the next chunk."""
-        loss = liger_loss if self.backend == "liger" else pytorch_loss
+    def chunks(self, hidden: Tensor, weight: Tensor, labels: Tensor) -> Iterator[_Chunk]:
         buffer = hidden.new_empty(min(len(hidden), self.chunk_tokens), len(weight))
         for start in range(0, len(hidden), self.chunk_tokens):
             rows = slice(start, start + self.chunk_tokens)
-            logits = torch.mm(hidden[rows], weight.T, out=buffer[: len(hidden[rows])])
+            out = buffer[: len(hidden[rows])]
+            if self.backend == "hopper":
+                from yunmo_megatron.hopper.softmax import softmax_in_product
+
+                losses, factors = softmax_in_product(hidden[rows], weight, labels[rows], self.real_rows, out)
+                yield _Chunk(rows, losses, out, factors)
+                continue
+            logits = torch.mm(hidden[rows], weight.T, out=out)
             logits[:, self.real_rows :] = -torch.inf
-            yield rows, *loss(logits, labels[rows], self.group)
+            loss = liger_loss if self.backend == "liger" else pytorch_loss
+            yield _Chunk(rows, *loss(logits, labels[rows], self.group), 1.0)
 
 
 def _scaled(rows: Tensor, factors: Tensor) -> Tensor:
     return torch.mul(rows, factors[:, None], out=torch.empty_like(rows))
+
+
+def _multiple(dlosses: Tensor, promised: Tensor) -> Tensor:
+    heaviest = promised.abs().argmax(0, keepdim=True)
+    multiple = torch.where(promised[heaviest] == 0, 0, dlosses[heaviest] / promised[heaviest])
+    kept = torch.isclose(dlosses, multiple * promised, rtol=1e-4, atol=0) | ~dlosses.isfinite()
+    torch._assert_async(kept.all(), "the loss is not a multiple of (losses * token_weights).sum()")
+    return multiple[0]
 
 
 class _LinearCrossEntropy(torch.autograd.Function):
@@ -89,44 +126,46 @@ class _LinearCrossEntropy(torch.autograd.Function):
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, promised: Tensor | None, plan: _Plan
     ) -> Tensor:
-        ctx.weight, ctx.plan, ctx.eager = weight, plan, promised is not None
+        ctx.weight, ctx.plan, single = weight, plan, 0 < len(hidden) <= plan.chunk_tokens
         wide = torch.promote_types(hidden.dtype, torch.float32)
-        losses = hidden.new_empty(len(hidden), dtype=wide)
-        if promised is None:
-            for rows, chunk_losses, _ in plan.chunks(hidden, weight, labels):
-                losses[rows] = chunk_losses
-            ctx.save_for_backward(hidden, labels)
+        ctx.eager, promised = promised is not None and not single, None if promised is None else promised.to(wide)
+        losses, factors = (hidden.new_empty(len(hidden), dtype=wide) for _ in range(2))
+        if promised is None or single:
+            for rows, chunk_losses, dlogits, chunk_factors in plan.chunks(hidden, weight, labels):  # noqa: B007
+                losses[rows], factors[rows] = chunk_losses, chunk_factors
+            ctx.save_for_backward(hidden, labels, dlogits if single else None, promised, factors)
             return losses
-        dhidden, promised = torch.empty_like(hidden), promised.to(wide)
+        dhidden = torch.empty_like(hidden)
         dweight = torch.zeros_like(weight, dtype=wide) if ctx.needs_input_grad[1] else None
-        for rows, chunk_losses, dlogits in plan.chunks(hidden, weight, labels):
-            losses[rows] = chunk_losses
+        for rows, chunk_losses, dlogits, chunk_factors in plan.chunks(hidden, weight, labels):
+            losses[rows], factors[rows] = chunk_losses, chunk_factors
             torch.mm(dlogits, weight, out=dhidden[rows])
             if dweight is not None:
-                add_product(dweight, dlogits.T, _scaled(hidden[rows], promised[rows]))
-        ctx.save_for_backward(dhidden, dweight, promised)
+                add_product(dweight, dlogits.T, _scaled(hidden[rows], promised[rows] * chunk_factors))
+        ctx.save_for_backward(dhidden, dweight, promised, factors)
         return losses
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dlosses: Tensor) -> tuple[Tensor | None, ...]:
         plan, gradient = ctx.plan, WeightGradient(ctx.weight) if ctx.needs_input_grad[1] else None
+        *saved, promised, factors = ctx.saved_tensors
+        multiple = None if promised is None else _multiple(dlosses, promised)
         if ctx.eager:
-            dhidden, dweight, promised = ctx.saved_tensors
-            heaviest = promised.abs().argmax(0, keepdim=True)
-            multiple = torch.where(promised[heaviest] == 0, 0, dlosses[heaviest] / promised[heaviest])
-            kept = torch.isclose(dlosses, multiple * promised, rtol=1e-4, atol=0) | ~dlosses.isfinite()
-            torch._assert_async(kept.all(), "the loss is not a multiple of (losses * token_weights).sum()")
-            if gradient:
-                gradient.total.addcmul_(dweight, multiple[0])
+            dhidden, dweight = saved
+            if gradient and multiple is not None:
+                gradient.total.addcmul_(dweight, multiple)
         else:
-            hidden, labels = ctx.saved_tensors
-            dhidden = torch.empty_like(hidden)
-            for rows, _, dlogits in plan.chunks(hidden, ctx.weight, labels):
-                torch.mm(dlogits, ctx.weight, out=dhidden[rows])
+            hidden, labels, dlogits = saved
+            chunks = [_Chunk(slice(None), dlosses, dlogits, factors)]
+            dhidden, factors = torch.empty_like(hidden), torch.empty_like(factors)
+            # Made anew, a chunk need not come with the factors that it had.
+            for chunk in plan.chunks(hidden, ctx.weight, labels) if dlogits is None else chunks:
+                rows, factors[chunk.rows] = chunk.rows, chunk.factors
+                torch.mm(chunk.dlogits, ctx.weight, out=dhidden[rows])
                 if gradient:
-                    add_product(gradient.total, dlogits.T, _scaled(hidden[rows], dlosses[rows]))
-        dhidden = _scaled(dhidden, dlosses)
+                    add_product(gradient.total, chunk.dlogits.T, _scaled(hidden[rows], dlosses[rows] * factors[rows]))
+        dhidden = _scaled(dhidden, dlosses * factors)
         if plan.group is not None and plan.reduce:
             dist.all_reduce(dhidden, group=plan.group)
         return dhidden, gradient.finish(exclusive=plan.exclusive) if gradient else None, None, None, None

@@ -5,10 +5,22 @@ import torch.distributed as dist
 from torch import Tensor
 
 IGNORED = -100
+_STRIP_TOKENS = 4096
+"""Rows that the plain form widens to fp32 at one time."""
 
 
 def pytorch_loss(logits: Tensor, labels: Tensor, group: dist.ProcessGroup | None) -> tuple[Tensor, Tensor]:
     """`logits` is `[tokens, vocabulary / ranks]`, and may be overwritten."""
+    losses = []
+    for strip, own in zip(logits.split(_STRIP_TOKENS), labels.split(_STRIP_TOKENS), strict=True):
+        loss, gradient = _softmax_loss(strip, own, group)
+        strip.copy_(gradient)
+        losses.append(loss)
+        del gradient
+    return torch.cat(losses), logits
+
+
+def _softmax_loss(logits: Tensor, labels: Tensor, group: dist.ProcessGroup | None) -> tuple[Tensor, Tensor]:
     wide = logits.to(torch.promote_types(logits.dtype, torch.float32))
     local = labels[:, None] - (0 if group is None else group.rank() * logits.shape[1])
     here = (local >= 0) & (local < logits.shape[1])
@@ -22,7 +34,7 @@ def pytorch_loss(logits: Tensor, labels: Tensor, group: dist.ProcessGroup | None
         dist.all_reduce(sums, group=group)
     counted = labels[:, None] != IGNORED
     gradient = wide.mul_(counted / sums[0]).scatter_add_(1, local, -here.to(wide.dtype))
-    return ((sums[0].log() - sums[1]) * counted)[:, 0], gradient.to(logits.dtype)
+    return ((sums[0].log() - sums[1]) * counted)[:, 0], gradient
 
 
 def liger_loss(logits: Tensor, labels: Tensor, group: dist.ProcessGroup | None) -> tuple[Tensor, Tensor]:

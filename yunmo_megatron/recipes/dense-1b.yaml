@@ -3,7 +3,8 @@ format: yunmo-recipe-v1
 patches:
   activation-checkpointing: false # at this length the activations fit
   fused-loss:
-    chunk_tokens: 8192
+    chunk_tokens: 32_768 # a whole micro-batch
+    softmax_in_product: true
 megatron:
   num-layers: 16
   hidden-size: 2048

@@ -4,6 +4,9 @@ model:
   kda_two_stage_gates: true
   mla_rotary: false
   mla_latent_norm_eps: 1e-6
+patches:
+  fused-loss:
+    softmax_in_product: true
 megatron:
   hybrid-layer-pattern: K-K-K-+-K-K-K-+-K-K-K-+-K-K-K-+-
   hidden-size: 2048

@@ -97,8 +97,12 @@ class Rank:
         if "fused-loss" not in self.patches:
             return states + self.tokens * rows * (self.number_bytes + 4)
         chunk = min(self.tokens, self.patches["fused-loss"]["chunk_tokens"])
-        in_place = self.engine.cross_entropy_backend == "liger" and self.layout.tensor == 1
-        return states + 4 * self.table + chunk * rows * (self.number_bytes + (0 if in_place else 6))
+        summed = 4 * self.table * (chunk < self.tokens)  # the weight's gradient, over the chunks
+        if self.engine.cross_entropy_backend == "liger":
+            widened = 6 * chunk * (self.layout.tensor > 1)
+        else:
+            widened = 4 * min(chunk, 4096)
+        return states + summed + rows * (chunk * self.number_bytes + widened)
 
     def _block(self, symbol: str) -> _Block:
         """A block that replays itself keeps only its input and its norm's output, and works on a part at a time."""

@@ -1,0 +1,227 @@
+"""The backward pass of causal attention, for heads of 64.
+
+A program owns 128 keys of one key-value head, and meets every later block of 64 queries of that group's heads. Two
+groups of warps take 64 keys each, and keep the gradients of those keys and values in registers. A third takes the
+logits' gradient from both through shared memory, and adds the queries' gradient to an fp32 buffer.
+All tiles of logits are transposed: keys down, queries across.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    mbarrier,
+    tma,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+
+from yunmo_megatron.hopper.shared import LOG2_E, await_room, await_use, barriers, buffers, packed, tiles_of
+
+_TILE = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
+_FACTOR = gl.constexpr(gl.DotOperandLayout(0, _TILE.value, 2))
+_DOWN, _ACROSS = gl.constexpr(gl.SliceLayout(1, _TILE.value)), gl.constexpr(gl.SliceLayout(0, _TILE.value))
+_FLAT = gl.constexpr(gl.BlockedLayout([4], [32], [4], [0]))
+_STAGES, _SLOTS = gl.constexpr(4), gl.constexpr(2)
+_PROGRAMS_IN_ORDER = 256
+"""So many programs start longest first. More would not share their queries in L2."""
+
+
+def attention_backward(
+    dout: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    scale: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`[s, b, heads, 64]` tensors, with s a multiple of 128, and `lse` as `[b, heads, s]`."""
+    dout, q, k, v, out = map(packed, (dout, q, k, v, out))
+    heads, groups, blocks = q.shape[1] * q.shape[2], k.shape[1] * k.shape[2], len(q) // 64
+    row_terms, dq_sums = lse.new_empty(2 * lse.numel()), lse.new_empty(q.numel())
+    dq, dk, dv = map(torch.empty_like, (q, k, v))
+    with torch.cuda.device(q.device):
+        _prepare[(heads * blocks,)](out, dout, lse.contiguous(), row_terms, dq_sums, heads, blocks)
+        _backward[(groups * blocks // 2,)](
+            *(tiles_of(tensor.view(len(q), -1), [64, 64]) for tensor in (q, k, v, dout)),
+            *(tiles_of(row_terms, [64]), dq_sums, dk, dv),
+            *(blocks, groups, max(1, 2 * _PROGRAMS_IN_ORDER // blocks), float(scale), heads // groups),
+            num_warps=4,
+            maxnreg=168,
+        )
+        _round[(heads * blocks,)](dq_sums, dq, heads, blocks, float(scale))
+    return dq, dk, dv
+
+
+@triton.jit(do_not_specialize=["heads", "blocks"])
+def _prepare(
+    out: tl.tensor, dout: tl.tensor, lse: tl.tensor, row_terms: tl.tensor, dq_sums: tl.tensor, heads: tl.tensor,
+    blocks: tl.tensor,
+) -> None:  # fmt: skip
+    """For each block of queries: its log-sum-exp to base 2, its `sum(out * dout)`, and a zero gradient."""
+    program, own = tl.program_id(0).to(tl.int64), tl.arange(0, 64)
+    head, block = program % heads, program // heads
+    at, tile = ((block * 64 + own)[:, None] * heads + head) * 64 + own[None, :], head * blocks + block
+    dots = tl.sum(tl.load(out + at).to(tl.float32) * tl.load(dout + at).to(tl.float32), 1)
+    tl.store(row_terms + tile * 128 + own, tl.load(lse + tile * 64 + own) * LOG2_E)
+    tl.store(row_terms + tile * 128 + 64 + own, dots)
+    tl.store(dq_sums + tile * 4096 + tl.arange(0, 4096), 0.0)
+
+
+@triton.jit(do_not_specialize=["heads", "blocks"])
+def _round(dq_sums: tl.tensor, dq: tl.tensor, heads: tl.tensor, blocks: tl.tensor, scale: tl.tensor) -> None:
+    """It undoes the order of `_for_queries`, and transposes."""
+    program, own = tl.program_id(0).to(tl.int64), tl.arange(0, 64)
+    head, block = program % heads, program // heads
+    flat = (tl.load(dq_sums + (head * blocks + block) * 4096 + tl.arange(0, 4096)) * scale).to(dq.dtype.element_ty)
+    tile = flat.reshape(8, 4, 8, 4, 2, 2).permute(0, 3, 5, 1, 4, 2).reshape(64, 64)
+    tl.store(dq + ((block * 64 + own)[:, None] * heads + head) * 64 + own[None, :], tile)
+
+
+class _Shared(NamedTuple):
+    k: Any
+    v: Any
+    keys_loaded: Any
+    q: Any
+    dout: Any
+    lse: Any
+    dots: Any
+    loaded: Any
+    dlogits: Any
+    """For each slot, a tile from either group of warps."""
+    filled: Any
+    emptied: Any
+
+
+class _Walk(NamedTuple):
+    """Step i meets head `head + i % HEADS` in block `first + i // HEADS`, of `blocks`."""
+
+    head: Any
+    first: Any
+    blocks: Any
+    steps: Any
+
+
+@gluon.jit(do_not_specialize=["blocks", "groups", "together"])
+def _backward(
+    q: gl.base_value, k: gl.base_value, v: gl.base_value, dout: gl.base_value, row_terms: gl.base_value,
+    dq_sums: gl.tensor, dk: gl.tensor, dv: gl.tensor, blocks: gl.tensor, groups: gl.tensor, together: gl.tensor,
+    scale: gl.tensor, HEADS: gl.constexpr,
+) -> None:  # fmt: skip
+    span = together * (blocks // 2)
+    earlier, within = gl.program_id(0) // span * together, gl.program_id(0) % span
+    present = gl.minimum(together, groups - earlier)
+    group, first = earlier + within % present, within // present * 2
+    walk = _Walk(group * HEADS, first, blocks, (blocks - first) * HEADS)
+    shared = _Shared(
+        buffers(k, 2), buffers(v, 2), barriers(1, 1), buffers(q, _STAGES), buffers(dout, _STAGES),
+        buffers(row_terms, _STAGES), buffers(row_terms, _STAGES), barriers(_STAGES, 1), buffers(q, 2 * _SLOTS),
+        barriers(_SLOTS, 2), barriers(_SLOTS, 1),
+    )  # fmt: skip
+    fence_async_shared()
+    loaded = shared.keys_loaded.index(0)
+    mbarrier.expect(loaded, 4 * 64 * 64 * 2)
+    for half in gl.static_range(2):
+        tma.async_copy_global_to_shared(k, [(first + half) * 64, group * 64], loaded, shared.k.index(half))
+        tma.async_copy_global_to_shared(v, [(first + half) * 64, group * 64], loaded, shared.v.index(half))
+    start = (first.to(gl.int64) * 64 * groups + group) * 64
+    gl.warp_specialize(
+        [
+            (_for_queries, (shared, walk, (q, dout, row_terms), dq_sums, HEADS)),
+            (_for_keys, (shared, walk, dk + start, dv + start, groups * 64, scale, 0, HEADS)),
+            (_for_keys, (shared, walk, dk + start, dv + start, groups * 64, scale, 1, HEADS)),
+        ],
+        [4, 4],
+        [200, 200],
+    )
+
+
+@gluon.jit
+def _for_keys(
+    shared: gl.base_value, walk: gl.base_value, dk_out: gl.tensor, dv_out: gl.tensor, stride: gl.tensor,
+    scale: gl.tensor, HALF: gl.constexpr, HEADS: gl.constexpr,
+) -> None:  # fmt: skip
+    await_use(shared.keys_loaded, 0)
+    k, v = shared.k.index(HALF).load(_FACTOR), shared.v.index(HALF).load(_FACTOR)
+    dk, dv = gl.zeros((64, 64), gl.float32, _TILE), gl.zeros((64, 64), gl.float32, _TILE)
+    for step in range(2 * HEADS):
+        dk, dv = _meet(shared, step, k, v, dk, dv, scale, (step // HEADS - HALF) * 64, HALF)
+    for step in range(2 * HEADS, walk.steps):
+        dk, dv = _meet(shared, step, k, v, dk, dv, scale, None, HALF)
+    at = (HALF * 64 + gl.arange(0, 64, _DOWN)).to(gl.int64)[:, None] * stride + gl.arange(0, 64, _ACROSS)[None, :]
+    gl.store(dk_out + at, (dk * scale).to(k.dtype))
+    gl.store(dv_out + at, dv.to(k.dtype))
+
+
+@gluon.jit
+def _meet(
+    shared: gl.base_value, step: gl.tensor, k: gl.tensor, v: gl.tensor, dk: gl.tensor, dv: gl.tensor, scale: gl.tensor,
+    lead: gl.base_value, HALF: gl.constexpr,
+) -> tuple[gl.tensor, gl.tensor]:  # fmt: skip
+    """`lead` is how far the first query lies after the first key; None where every query sees every key."""
+    await_use(shared.loaded, step)
+    q, dout = shared.q.index(step % _STAGES), shared.dout.index(step % _STAGES)
+    nothing = gl.zeros((64, 64), gl.float32, _TILE)
+    logits = warpgroup_mma(k, q.permute((1, 0)), nothing, use_acc=False, is_async=True)
+    dweights = warpgroup_mma(v, dout.permute((1, 0)), nothing, use_acc=False, is_async=True)
+    lse = shared.lse.index(step % _STAGES).load(_ACROSS)
+    weights = gl.exp2(warpgroup_mma_wait(1, deps=[logits]) * (scale * LOG2_E) - lse[None, :])
+    if lead is not None:
+        weights = gl.where(lead + gl.arange(0, 64, _ACROSS)[None, :] >= gl.arange(0, 64, _DOWN)[:, None], weights, 0.0)
+    dv = warpgroup_mma(gl.convert_layout(weights.to(q.dtype), _FACTOR), dout, dv, is_async=True)
+    dots = shared.dots.index(step % _STAGES).load(_ACROSS)
+    dlogits = (weights * (warpgroup_mma_wait(1, deps=[dweights]) - dots[None, :])).to(q.dtype)
+    dk = warpgroup_mma(gl.convert_layout(dlogits, _FACTOR), q, dk, is_async=True)
+    await_room(shared.emptied, step)
+    shared.dlogits.index(step % _SLOTS * 2 + HALF).store(dlogits)
+    fence_async_shared()
+    gl.thread_barrier()
+    mbarrier.arrive(shared.filled.index(step % _SLOTS))
+    return warpgroup_mma_wait(0, deps=[dk, dv])
+
+
+@gluon.jit
+def _fetch(
+    shared: gl.base_value, walk: gl.base_value, sources: gl.base_value, step: gl.tensor, HEADS: gl.constexpr,
+) -> None:  # fmt: skip
+    q, dout, row_terms = sources
+    stage, wanted = step % _STAGES, step < walk.steps
+    head, block = walk.head + step % HEADS, walk.first + step // HEADS
+    loaded, terms = shared.loaded.index(stage), (head * walk.blocks + block) * 128
+    mbarrier.expect(loaded, 2 * 64 * 64 * 2 + 2 * 64 * 4, wanted)
+    tma.async_copy_global_to_shared(q, [block * 64, head * 64], loaded, shared.q.index(stage), wanted)
+    tma.async_copy_global_to_shared(dout, [block * 64, head * 64], loaded, shared.dout.index(stage), wanted)
+    tma.async_copy_global_to_shared(row_terms, [terms], loaded, shared.lse.index(stage), wanted)
+    tma.async_copy_global_to_shared(row_terms, [terms + 64], loaded, shared.dots.index(stage), wanted)
+
+
+@gluon.jit
+def _for_queries(
+    shared: gl.base_value, walk: gl.base_value, sources: gl.base_value, dq_sums: gl.tensor, HEADS: gl.constexpr,
+) -> None:  # fmt: skip
+    for step in range(_STAGES - 1):
+        _fetch(shared, walk, sources, step, HEADS)
+    await_use(shared.keys_loaded, 0)
+    first, second = shared.k.index(0).permute((1, 0)), shared.k.index(1).permute((1, 0))
+    first, second = first.load(_FACTOR), second.load(_FACTOR)
+    for step in range(walk.steps):
+        await_use(shared.filled, step)
+        slot, dq = step % _SLOTS, gl.zeros((64, 64), gl.float32, _TILE)
+        dq = warpgroup_mma(first, shared.dlogits.index(2 * slot), dq, use_acc=False, is_async=True)
+        dq = warpgroup_mma(second, shared.dlogits.index(2 * slot + 1), dq, is_async=True)
+        _fetch(shared, walk, sources, step + _STAGES - 1, HEADS)  # both groups have left the step before
+        dq = warpgroup_mma_wait(0, deps=[dq])
+        gl.thread_barrier()
+        mbarrier.arrive(shared.emptied.index(slot))
+        # In the order of the registers, so that each thread adds four neighbouring numbers at once.
+        flat = dq.reshape(4, 2, 8, 8, 4, 2).permute(3, 0, 2, 4, 1, 5).reshape(4096)
+        head, block = walk.head + step % HEADS, walk.first + step // HEADS
+        at = dq_sums + (head * walk.blocks + block).to(gl.int64) * 4096 + gl.arange(0, 4096, _FLAT)
+        gl.atomic_add(at, gl.convert_layout(flat, _FLAT, assert_trivial=True), sem="relaxed")

@@ -1,0 +1,89 @@
+"""Cross-entropy inside the output layer's product, so that no pass over the logits is left.
+
+The product writes exp(logit - shift), and each tile's row sums. Dividing by the total is left to the caller, who
+scales each row anyway. The shift is the label's logit, so the total is e to the loss. Where a logit lies so far above
+that sums could overflow, the device runs the product again, with that row's largest logit as its shift.
+"""
+
+import torch
+import triton
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from yunmo_megatron.hopper.product import (
+    ONCE,
+    STRIP,
+    STRIP_ROWS,
+    TILE_COLUMNS,
+    TILE_ROWS,
+    product,
+    strip,
+    strip_indices,
+)
+from yunmo_megatron.hopper.shared import LOG2_E
+
+_HEADROOM = 40.0
+"""In nats. bf16 and fp32 reach 88, which leaves room for sums over the vocabulary and for the reciprocal."""
+
+
+def softmax_in_product(
+    hidden: Tensor, weight: Tensor, labels: Tensor, real_rows: int, out: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Each token's loss, and the factor by which its row of `out` becomes `softmax - one_hot`.
+
+    Both are 0 for a negative label. Rows of `weight` from `real_rows` on are padding; its sizes are multiples of 8.
+    """
+    counted, targets = labels >= 0, labels.clamp_min(0)
+    with torch.autocast("cuda", enabled=False):
+        label_logits = torch.bmm(hidden[:, None], weight[targets][:, :, None]).flatten().float()
+    sums, peaks = (label_logits.new_empty(triton.cdiv(len(weight), TILE_COLUMNS.value), len(hidden)) for _ in range(2))
+
+    def run(shifts: Tensor, only_if: Tensor | None) -> None:
+        sizes = gl.constexpr(len(weight)), gl.constexpr(min(real_rows, len(weight)))
+        product(hidden, weight.T, _exponentiate, (shifts, out, sums, peaks, *sizes), only_if=only_if)
+
+    run(label_logits, hidden.new_ones((), dtype=torch.bool))
+    largest = peaks.amax(0)
+    far = largest - label_logits > _HEADROOM
+    run(torch.where(far, largest, label_logits), far.any())
+    totals, at_label = sums.sum(0), out.gather(1, targets[:, None])[:, 0].float()
+    out.scatter_(1, targets[:, None], (at_label - totals).to(out.dtype)[:, None])
+    # `at_label` is 1, unless the product rounded the label's logit the other way.
+    losses = totals.log() - torch.where(far, label_logits - largest, at_label.log())
+    return losses * counted, counted / totals
+
+
+@gluon.jit
+def _exponentiate(
+    halves: gl.base_value, row: gl.tensor, tile_column: gl.tensor, rows: gl.tensor, shifts: gl.tensor, out: gl.tensor,
+    sums: gl.tensor, peaks: gl.tensor, WIDTH: gl.constexpr, REAL: gl.constexpr,
+) -> None:  # fmt: skip
+    down, across = strip_indices()
+    own = gl.arange(0, STRIP_ROWS, gl.SliceLayout(1, STRIP))
+    fetched: gl.tuple = ()
+    for index in gl.static_range(TILE_ROWS // STRIP_ROWS):
+        tokens = row + index * STRIP_ROWS + own
+        fetched += (gl.load(shifts + tokens, tokens < rows, other=0.0),)
+    for index in gl.static_range(TILE_ROWS // STRIP_ROWS):
+        first, shift = row + index * STRIP_ROWS, fetched[index][:, None]
+        for half in gl.static_range(2):
+            column = tile_column * TILE_COLUMNS + half * 128
+            logits = strip(halves, half, index).to(gl.float32)
+            if REAL % TILE_COLUMNS or REAL < WIDTH:
+                logits = gl.where(across < REAL - column, logits, -float("inf"))
+            powers = gl.exp2((logits - shift) * LOG2_E)
+            inside = (down < rows - first) & (across < WIDTH - column)
+            gl.store(
+                out + (first.to(gl.int64) * WIDTH + column) + (down * WIDTH + across),
+                powers.to(halves.dtype),
+                inside,
+                eviction_policy=ONCE,
+            )
+            if half == 0:
+                total, peak = powers, logits
+            else:
+                total, peak = total + powers, gl.maximum(peak, logits)
+        at = tile_column.to(gl.int64) * rows + first + own
+        gl.store(sums + at, gl.sum(total, 1), first + own < rows)
+        gl.store(peaks + at, gl.max(peak, 1), first + own < rows)
