@@ -32,6 +32,15 @@ patch = Patch(
         )
     },
 )
+# The parts of FLA from which a segment's gradients are put together.
+patch.uses("fla.modules.norm.l2norm:l2norm_bwd_kernel")
+patch.uses("fla.ops.common.gate:chunk_gate_cumsum_fwd", "scale", "use_gate", "lower_bound")
+patch.uses("fla.ops.common.gate:chunk_gate_cumsum_bwd", "use_gate", "lower_bound")
+patch.uses("fla.ops.common.chunk_delta_h:chunk_gated_delta_rule_fwd_h", "gk", "state_v_first")
+patch.uses("fla.ops.kda.chunk_fwd_intra:chunk_kda_fwd_intra", "gk", "safe_gate", "disable_recompute")
+patch.uses("fla.ops.kda.chunk_bwd_h:chunk_kda_bwd_dhu_dv", "Aqk", "h0", "dht", "state_v_first")
+patch.uses("fla.ops.kda.chunk_bwd_wy:chunk_kda_bwd_wy_dqkg", "dAqk", "state_v_first")
+patch.uses("fla.ops.kda.chunk_bwd_intra:chunk_kda_bwd_intra", "dAqk", "dAkk", "safe_gate")
 
 
 @patch.before(VALIDATE_ARGS, "args", proof=False)

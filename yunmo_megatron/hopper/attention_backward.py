@@ -34,13 +34,7 @@ _PROGRAMS_IN_ORDER = 256
 
 
 def attention_backward(
-    dout: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    out: Tensor,
-    lse: Tensor,
-    scale: float,
+    dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, scale: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`[s, b, heads, 64]` tensors, with s a multiple of 128, and `lse` as `[b, heads, s]`."""
     dout, q, k, v, out = map(packed, (dout, q, k, v, out))
