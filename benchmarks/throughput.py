@@ -1,6 +1,7 @@
 """Tokens per second on one GPU: ours, stock Megatron without Transformer Engine, and transformers + Liger."""
 
 import re
+import statistics
 import tempfile
 from collections import Counter
 from pathlib import Path
@@ -57,12 +58,14 @@ _KINDS = {
 }
 
 
-def where_time_goes(result: Result, tokens_ms: float) -> list[Row]:
+def where_time_goes(result: Result) -> list[Row]:
+    """Kernel times are the profiled step's. The whole is the median step, since starting the profiler takes time."""
+    step_ms = 1e3 * statistics.median(result["seconds"][result["job"]["warm_up"] : -1])
     totals: Counter[str] = Counter()
     for kernel, ms in result["kernels"].items():
         totals[next(kind for kind, pattern in _KINDS.items() if re.search(pattern, kernel))] += ms
-    totals["the GPU waits"] = tokens_ms - totals.total()
-    return [{"work": kind, "ms": ms, "share": ms / tokens_ms} for kind, ms in totals.most_common()]
+    totals["the GPU waits"] = step_ms - totals.total()
+    return [{"work": kind, "ms": ms, "share": ms / step_ms} for kind, ms in totals.most_common()]
 
 
 def with_data(jobs: list[Job], data: Path) -> list[Job]:
@@ -84,7 +87,7 @@ def main() -> None:
                 row["first row's speed-up"] = ours["tokens/s"] / row["tokens/s"]
             report.add(part, rows)
             if ours.get("kernels"):
-                report.add(f"{part}: one profiled step", where_time_goes(ours, 1e3 * ours["seconds"][-1]))
+                report.add(f"{part}: one profiled step", where_time_goes(ours))
 
 
 if __name__ == "__main__":

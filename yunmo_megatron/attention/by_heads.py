@@ -1,6 +1,6 @@
 """Inputs too large for a kernel's 32-bit offsets, a few heads at a time.
 
-Past 2^31 elements, cuDNN's backward pass gives finite but wrong gradients, and no error.
+Past 2^31 elements, cuDNN's backward pass (9.19) gives wrong gradients for all queries and keys, and no error.
 """
 
 from collections.abc import Iterator
