@@ -22,11 +22,19 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from yunmo_megatron.hopper.shared import LOG2_E, await_room, await_use, barriers, buffers, packed, tiles_of
+from yunmo_megatron.hopper.shared import (
+    FACTOR,
+    LOG2_E,
+    SQUARE,
+    await_room,
+    await_use,
+    barriers,
+    buffers,
+    packed,
+    tiles_of,
+)
 
-_TILE = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
-_FACTOR = gl.constexpr(gl.DotOperandLayout(0, _TILE.value, 2))
-_DOWN, _ACROSS = gl.constexpr(gl.SliceLayout(1, _TILE.value)), gl.constexpr(gl.SliceLayout(0, _TILE.value))
+_DOWN, _ACROSS = gl.constexpr(gl.SliceLayout(1, SQUARE.value)), gl.constexpr(gl.SliceLayout(0, SQUARE.value))
 _FLAT = gl.constexpr(gl.BlockedLayout([4], [32], [4], [0]))
 _STAGES, _SLOTS = gl.constexpr(4), gl.constexpr(2)
 _PROGRAMS_IN_ORDER = 256
@@ -143,8 +151,8 @@ def _for_keys(
     scale: gl.tensor, HALF: gl.constexpr, HEADS: gl.constexpr,
 ) -> None:  # fmt: skip
     await_use(shared.keys_loaded, 0)
-    k, v = shared.k.index(HALF).load(_FACTOR), shared.v.index(HALF).load(_FACTOR)
-    dk, dv = gl.zeros((64, 64), gl.float32, _TILE), gl.zeros((64, 64), gl.float32, _TILE)
+    k, v = shared.k.index(HALF).load(FACTOR), shared.v.index(HALF).load(FACTOR)
+    dk, dv = gl.zeros((64, 64), gl.float32, SQUARE), gl.zeros((64, 64), gl.float32, SQUARE)
     for step in range(2 * HEADS):
         dk, dv = _meet(shared, step, k, v, dk, dv, scale, (step // HEADS - HALF) * 64, HALF)
     for step in range(2 * HEADS, walk.steps):
@@ -162,17 +170,17 @@ def _meet(
     """`lead` is how far the first query lies after the first key; None where every query sees every key."""
     await_use(shared.loaded, step)
     q, dout = shared.q.index(step % _STAGES), shared.dout.index(step % _STAGES)
-    nothing = gl.zeros((64, 64), gl.float32, _TILE)
+    nothing = gl.zeros((64, 64), gl.float32, SQUARE)
     logits = warpgroup_mma(k, q.permute((1, 0)), nothing, use_acc=False, is_async=True)
     dweights = warpgroup_mma(v, dout.permute((1, 0)), nothing, use_acc=False, is_async=True)
     lse = shared.lse.index(step % _STAGES).load(_ACROSS)
     weights = gl.exp2(warpgroup_mma_wait(1, deps=[logits]) * (scale * LOG2_E) - lse[None, :])
     if lead is not None:
         weights = gl.where(lead + gl.arange(0, 64, _ACROSS)[None, :] >= gl.arange(0, 64, _DOWN)[:, None], weights, 0.0)
-    dv = warpgroup_mma(gl.convert_layout(weights.to(q.dtype), _FACTOR), dout, dv, is_async=True)
+    dv = warpgroup_mma(gl.convert_layout(weights.to(q.dtype), FACTOR), dout, dv, is_async=True)
     dots = shared.dots.index(step % _STAGES).load(_ACROSS)
     dlogits = (weights * (warpgroup_mma_wait(1, deps=[dweights]) - dots[None, :])).to(q.dtype)
-    dk = warpgroup_mma(gl.convert_layout(dlogits, _FACTOR), q, dk, is_async=True)
+    dk = warpgroup_mma(gl.convert_layout(dlogits, FACTOR), q, dk, is_async=True)
     await_room(shared.emptied, step)
     shared.dlogits.index(step % _SLOTS * 2 + HALF).store(dlogits)
     fence_async_shared()
@@ -204,10 +212,10 @@ def _for_queries(
         _fetch(shared, walk, sources, step, HEADS)
     await_use(shared.keys_loaded, 0)
     first, second = shared.k.index(0).permute((1, 0)), shared.k.index(1).permute((1, 0))
-    first, second = first.load(_FACTOR), second.load(_FACTOR)
+    first, second = first.load(FACTOR), second.load(FACTOR)
     for step in range(walk.steps):
         await_use(shared.filled, step)
-        slot, dq = step % _SLOTS, gl.zeros((64, 64), gl.float32, _TILE)
+        slot, dq = step % _SLOTS, gl.zeros((64, 64), gl.float32, SQUARE)
         dq = warpgroup_mma(first, shared.dlogits.index(2 * slot), dq, use_acc=False, is_async=True)
         dq = warpgroup_mma(second, shared.dlogits.index(2 * slot + 1), dq, is_async=True)
         _fetch(shared, walk, sources, step + _STAGES - 1, HEADS)  # both groups have left the step before

@@ -12,12 +12,20 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma, warpgroup_mma
 
-from yunmo_megatron.hopper.shared import LOG2_E, await_room, await_use, barriers, buffers, packed, tiles_of
+from yunmo_megatron.hopper.shared import (
+    FACTOR,
+    LOG2_E,
+    SQUARE,
+    await_room,
+    await_use,
+    barriers,
+    buffers,
+    packed,
+    tiles_of,
+)
 
 _LOGITS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 16]))
-_OUT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
-_FACTOR = gl.constexpr(gl.DotOperandLayout(0, _OUT.value, 2))
-_ROWS, _OUT_ROWS = gl.constexpr(gl.SliceLayout(1, _LOGITS.value)), gl.constexpr(gl.SliceLayout(1, _OUT.value))
+_ROWS, _OUT_ROWS = gl.constexpr(gl.SliceLayout(1, _LOGITS.value)), gl.constexpr(gl.SliceLayout(1, SQUARE.value))
 _PARTS = gl.constexpr(
     gl.DistributedLinearLayout([[8, 0]], [[0, 1], [0, 2], [1, 0], [2, 0], [4, 0]], [[16, 0], [32, 0]], [], [64, 4])
 )
@@ -107,7 +115,7 @@ def _attend(
 ) -> None:  # fmt: skip
     q, rate = shared.q.index(OWN), scale * LOG2_E
     state = (
-        gl.zeros((64, 64), gl.float32, _OUT),
+        gl.zeros((64, 64), gl.float32, SQUARE),
         gl.full((64,), -float("inf"), gl.float32, _ROWS),
         gl.zeros((64, 4), gl.float32, _PARTS),
     )
@@ -148,7 +156,7 @@ def _step(
     own = gl.convert_layout(gl.sum(gl.sum(weights.reshape(64, 16, 4, 2), 3), 1), _PARTS, assert_trivial=True)
     parts = parts * gl.convert_layout(shrink, gl.SliceLayout(1, _PARTS), assert_trivial=True)[:, None] + own
     sums *= gl.convert_layout(shrink, _OUT_ROWS, assert_trivial=True)[:, None]
-    sums = warpgroup_mma(gl.convert_layout(weights.to(values.dtype), _FACTOR), values, sums)
+    sums = warpgroup_mma(gl.convert_layout(weights.to(values.dtype), FACTOR), values, sums)
     gl.thread_barrier()
     mbarrier.arrive(shared.emptied.index(step % _STAGES))
     return sums, higher, parts

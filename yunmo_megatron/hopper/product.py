@@ -22,6 +22,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from yunmo_megatron.hopper.shared import await_room, await_use, barriers, buffers, packed, tiles_of
 
 TILE_ROWS, TILE_COLUMNS, STRIP_ROWS = gl.constexpr(128), gl.constexpr(256), gl.constexpr(16)
+STRIPS = gl.constexpr(TILE_ROWS.value // STRIP_ROWS.value)
 STRIP = gl.constexpr(gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0]))
 """The layout of `[STRIP_ROWS, 128]`, the piece of a tile that is finished at one time."""
 _DEPTH, _STAGES = gl.constexpr(64), gl.constexpr(3)
@@ -53,21 +54,10 @@ def product(
         tiles, across = tiles_of(packed(stored), shape), triton.cdiv(right.shape[1], 256)
     down = triton.cdiv(rows, TILE_ROWS.value)
     programs = min(down * across, torch.cuda.get_device_properties(left.device).multi_processor_count)
+    operands = tiles_of(packed(left), [128, _DEPTH.value]), tiles
     with torch.cuda.device(left.device):
         _product[(programs,)](
-            *(
-                tiles_of(packed(left), [128, _DEPTH.value]),
-                tiles,
-                only_if,
-                rows,
-                down,
-                across,
-                depth,
-                finish,
-                arguments,
-            ),
-            num_warps=8,
-            maxnreg=168,
+            *operands, only_if, rows, down, across, depth, finish, arguments, num_warps=8, maxnreg=168
         )
 
 

@@ -10,6 +10,9 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 LOG2_E = gl.constexpr(1.4426950408889634)
+SQUARE = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
+FACTOR = gl.constexpr(gl.DotOperandLayout(0, SQUARE.value, 2))
+"""How four warps hold a product of 64 x 64, and the left factor of one."""
 
 
 def packed(tensor: Tensor) -> Tensor:

@@ -15,8 +15,8 @@ from yunmo_megatron.hopper.product import (
     ONCE,
     STRIP,
     STRIP_ROWS,
+    STRIPS,
     TILE_COLUMNS,
-    TILE_ROWS,
     product,
     strip,
     strip_indices,
@@ -39,7 +39,7 @@ def softmax_in_product(
         label_logits = torch.bmm(hidden[:, None], weight[targets][:, :, None]).flatten().float()
     sums, peaks = (label_logits.new_empty(triton.cdiv(len(weight), TILE_COLUMNS.value), len(hidden)) for _ in range(2))
 
-    def run(shifts: Tensor, only_if: Tensor | None) -> None:
+    def run(shifts: Tensor, only_if: Tensor) -> None:
         sizes = gl.constexpr(len(weight)), gl.constexpr(min(real_rows, len(weight)))
         product(hidden, weight.T, _exponentiate, (shifts, out, sums, peaks, *sizes), only_if=only_if)
 
@@ -62,10 +62,10 @@ def _exponentiate(
     down, across = strip_indices()
     own = gl.arange(0, STRIP_ROWS, gl.SliceLayout(1, STRIP))
     fetched: gl.tuple = ()
-    for index in gl.static_range(TILE_ROWS // STRIP_ROWS):
+    for index in gl.static_range(STRIPS):
         tokens = row + index * STRIP_ROWS + own
         fetched += (gl.load(shifts + tokens, tokens < rows, other=0.0),)
-    for index in gl.static_range(TILE_ROWS // STRIP_ROWS):
+    for index in gl.static_range(STRIPS):
         first, shift = row + index * STRIP_ROWS, fetched[index][:, None]
         for half in gl.static_range(2):
             column = tile_column * TILE_COLUMNS + half * 128

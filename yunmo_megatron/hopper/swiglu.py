@@ -8,11 +8,10 @@ from torch.autograd.function import once_differentiable
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from yunmo_megatron.hopper.product import ONCE, STRIP_ROWS, TILE_COLUMNS, TILE_ROWS, product, strip, strip_indices
+from yunmo_megatron.hopper.product import ONCE, STRIP_ROWS, STRIPS, TILE_COLUMNS, product, strip, strip_indices
 from yunmo_megatron.hopper.shared import LOG2_E
 from yunmo_megatron.memory.gradients import WeightGradient, add_product
 
-_STRIPS = gl.constexpr(TILE_ROWS.value // STRIP_ROWS.value)
 _AHEAD = gl.constexpr(2)
 """Strips whose gate and up are on their way while one is worked on."""
 
@@ -72,7 +71,7 @@ def _activate(
     halves: gl.base_value, row: gl.tensor, tile_column: gl.tensor, rows: gl.tensor, both: gl.tensor, active: gl.tensor,
     WIDTH: gl.constexpr,
 ) -> None:  # fmt: skip
-    for index in gl.static_range(_STRIPS):
+    for index in gl.static_range(STRIPS):
         gate, up = strip(halves, 0, index), strip(halves, 1, index)
         start, offsets, inside = _locate(row + index * STRIP_ROWS, tile_column * 128, rows, WIDTH, 2 * WIDTH)
         gl.store(both + start + offsets, gate, inside, eviction_policy=ONCE)
@@ -93,8 +92,8 @@ def _differentiate(
     WIDTH: gl.constexpr,
 ) -> None:  # fmt: skip
     fetched: gl.tuple = ()
-    for step in gl.static_range(2 * _STRIPS + _AHEAD):
-        if step < 2 * _STRIPS:
+    for step in gl.static_range(2 * STRIPS + _AHEAD):
+        if step < 2 * STRIPS:
             column = tile_column * TILE_COLUMNS + step % 2 * 128
             start, offsets, inside = _locate(row + step // 2 * STRIP_ROWS, column, rows, WIDTH, 2 * WIDTH)
             gate, up = (

@@ -82,6 +82,14 @@ class _Chunk(NamedTuple):
     factors: Tensor | float
     """What each row of `dlogits` has yet to be multiplied by."""
 
+    def pass_back(
+        self, hidden: Tensor, weight: Tensor, dlosses: Tensor, dhidden: Tensor, dweight: Tensor | None
+    ) -> None:
+        """Add to `dweight`, and write its rows of `dhidden`, which still lack `dlosses` and `factors`."""
+        torch.mm(self.dlogits, weight, out=dhidden[self.rows])
+        if dweight is not None:
+            add_product(dweight, self.dlogits.T, _scaled(hidden[self.rows], dlosses[self.rows] * self.factors))
+
 
 @dataclass(frozen=True, kw_only=True)
 class _Plan:
@@ -130,19 +138,14 @@ class _LinearCrossEntropy(torch.autograd.Function):
         wide = torch.promote_types(hidden.dtype, torch.float32)
         ctx.eager, promised = promised is not None and not single, None if promised is None else promised.to(wide)
         losses, factors = (hidden.new_empty(len(hidden), dtype=wide) for _ in range(2))
-        if promised is None or single:
-            for rows, chunk_losses, dlogits, chunk_factors in plan.chunks(hidden, weight, labels):  # noqa: B007
-                losses[rows], factors[rows] = chunk_losses, chunk_factors
-            ctx.save_for_backward(hidden, labels, dlogits if single else None, promised, factors)
-            return losses
-        dhidden = torch.empty_like(hidden)
-        dweight = torch.zeros_like(weight, dtype=wide) if ctx.needs_input_grad[1] else None
-        for rows, chunk_losses, dlogits, chunk_factors in plan.chunks(hidden, weight, labels):
-            losses[rows], factors[rows] = chunk_losses, chunk_factors
-            torch.mm(dlogits, weight, out=dhidden[rows])
-            if dweight is not None:
-                add_product(dweight, dlogits.T, _scaled(hidden[rows], promised[rows] * chunk_factors))
-        ctx.save_for_backward(dhidden, dweight, promised, factors)
+        dhidden = torch.empty_like(hidden) if ctx.eager else None
+        dweight = torch.zeros_like(weight, dtype=wide) if ctx.eager and ctx.needs_input_grad[1] else None
+        for chunk in plan.chunks(hidden, weight, labels):
+            losses[chunk.rows], factors[chunk.rows] = chunk.losses, chunk.factors
+            if dhidden is not None and promised is not None:
+                chunk.pass_back(hidden, weight, promised, dhidden, dweight)
+        saved = (dhidden, dweight) if ctx.eager else (hidden, labels, chunk.dlogits if single else None)
+        ctx.save_for_backward(*saved, promised, factors)
         return losses
 
     @staticmethod
@@ -161,10 +164,8 @@ class _LinearCrossEntropy(torch.autograd.Function):
             dhidden, factors = torch.empty_like(hidden), torch.empty_like(factors)
             # Made anew, a chunk need not come with the factors that it had.
             for chunk in plan.chunks(hidden, ctx.weight, labels) if dlogits is None else chunks:
-                rows, factors[chunk.rows] = chunk.rows, chunk.factors
-                torch.mm(chunk.dlogits, ctx.weight, out=dhidden[rows])
-                if gradient:
-                    add_product(gradient.total, chunk.dlogits.T, _scaled(hidden[rows], dlosses[rows] * factors[rows]))
+                factors[chunk.rows] = chunk.factors
+                chunk.pass_back(hidden, ctx.weight, dlosses, dhidden, gradient.total if gradient else None)
         dhidden = _scaled(dhidden, dlosses * factors)
         if plan.group is not None and plan.reduce:
             dist.all_reduce(dhidden, group=plan.group)
