@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from yunmo_megatron import ConfigError, Option, Patch, Settings
@@ -16,7 +17,10 @@ patch = Patch(
     precedes=MODEL,
     enabled_by=lambda engine: engine.activation_checkpointing,
     engine_off={"activation_checkpointing": False},
-    options={"keep_layers": Option(0, "Layers at the end of each stage that keep their activations", minimum=0)},
+    options={
+        "keep_layers": Option(0, "Layers at the end of each stage that keep their activations", minimum=0),
+        "by_segments": Option(True, "A mixer that goes by segments takes along the MLP that shares its checkpoint"),
+    },
 )
 _RECOMPUTE = "megatron.core.activation_policy.recompute"
 
@@ -37,8 +41,11 @@ def ask_for_full_recompute(arguments: dict[str, Any], settings: Settings) -> Non
 @patch.wrap(f"{_RECOMPUTE}.recompute:checkpointed_forward", proof=False)
 def keep_the_last_layers(original: Callable[..., Any], settings: Settings, self: Any, *args: Any, **kwargs: Any) -> Any:
     from yunmo_patches.support.recompute import running
+    from yunmo_patches.support.segmented_layers import by_segments
 
-    with running(self, settings.options["keep_layers"]):
+    with running(
+        self, settings.options["keep_layers"], partial(by_segments, settings, kwargs.get("packed_seq_params"))
+    ):
         return original(self, *args, **kwargs)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from yunmo_megatron import Option, Patch, Settings
@@ -52,9 +53,11 @@ def check_flags(arguments: dict[str, Any], settings: Settings) -> None:
 @patch.after(f"{KDA}.__init__", proof=False)
 def attach_serial_engine(mixer: nn.Module, settings: Settings) -> None:
     from yunmo_megatron.kda import configure_kda_mixer_runtime
+    from yunmo_patches.support.kda_mixer import obstacle_to_segments
 
     configure_kda_mixer_runtime(mixer, settings.engine)
-    scope = "whole layer" if _limit(mixer, settings) is None else f"delta rule only ({_limit(mixer, settings)})"
+    reason = obstacle_to_segments(mixer, settings.options)
+    scope = f"delta rule only ({reason})" if reason else "whole layer"
     settings.note(f"{scope}, on {'FLA kernels' if settings.device == 'cuda' else 'the PyTorch reference'}")
 
 
@@ -62,20 +65,8 @@ def attach_serial_engine(mixer: nn.Module, settings: Settings) -> None:
 def run_the_whole_layer_by_segments(
     original: Callable[..., Any], settings: Settings, self: Any, hidden_states: Tensor, *args: Any, **kwargs: Any
 ) -> Any:
-    from yunmo_patches.support.kda_mixer import run_mixer
+    from yunmo_patches.support.kda_mixer import by_segments, obstacle_to_segments, run_mixer
 
-    tokens = self._yunmo_kda_training_engine["segment_size"]
-    if not tokens or _limit(self, settings):
+    if not self._yunmo_kda_training_engine["segment_size"] or obstacle_to_segments(self, settings.options):
         return original(self, hidden_states, *args, **kwargs)
-    return run_mixer(
-        self, hidden_states, args, kwargs, lambda layer, x, documents: layer.by_segments(x, tokens, documents)
-    )
-
-
-def _limit(mixer: Any, settings: Settings) -> str | None:
-    """Why only the delta rule can go by segments, if so."""
-    from yunmo_patches.support.kda_mixer import obstacle
-
-    if not settings.options["whole_layer"]:
-        return "as set"
-    return "context parallelism" if mixer.pg_collection.cp.size() > 1 else obstacle(mixer)
+    return run_mixer(self, hidden_states, args, kwargs, partial(by_segments, self))

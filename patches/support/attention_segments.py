@@ -9,6 +9,7 @@ from torch import Tensor
 from yunmo_megatron.memory import chunked_forward
 from yunmo_megatron.sequence import plan_segments
 from yunmo_patches.support.packing import documents_of
+from yunmo_patches.support.turns import take_turn
 
 
 def attend_by_segments(
@@ -16,11 +17,10 @@ def attend_by_segments(
 ) -> tuple[Tensor, Tensor | None]:
     packed = kwargs["packed_seq_params"]
     documents = documents_of(packed)
-    segments = plan_segments(documents.bounds, segment_tokens, split_documents=False) if documents else []
-    if documents is None or len(segments) == 1:
+    if documents is None:
         return forward(layer, hidden, *args, **kwargs)
 
-    def attend(rows: slice, part: Tensor) -> Tensor:
+    def attend(rows: slice, part: Tensor) -> tuple[Tensor, Tensor | None]:
         edges = documents.window(rows.start, rows.stop).tagged(part.device)
         own = dataclasses.replace(
             packed,
@@ -30,8 +30,13 @@ def attend_by_segments(
             cu_seqlens_kv_padded=None,
             total_tokens=None,
         )
-        return forward(layer, part, *args, **kwargs | {"packed_seq_params": own})[0]
+        return forward(layer, part, *args, **kwargs | {"packed_seq_params": own})
 
+    if turn := take_turn(layer, documents):
+        return attend(slice(turn.segment.start, turn.segment.stop), hidden)
+    segments = plan_segments(documents.bounds, segment_tokens, split_documents=False)
+    if len(segments) == 1:
+        return forward(layer, hidden, *args, **kwargs)
     chunks = [slice(segment.start, segment.stop) for segment in segments]
     bias = layer.linear_proj.bias if layer.config.add_bias_linear else None
-    return chunked_forward(layer, [hidden], chunks, forward=attend), bias
+    return chunked_forward(layer, [hidden], chunks, forward=lambda rows, part: attend(rows, part)[0]), bias

@@ -1,6 +1,6 @@
 """Megatron's KDA mixer as a `KdaLayer`, with its tensor-parallel communication done once, outside."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from megatron.core.tensor_parallel import mappings
@@ -11,6 +11,7 @@ from yunmo_megatron import ConfigError
 from yunmo_megatron.kda.layer import KdaLayer, KdaWeights
 from yunmo_megatron.sequence import Documents
 from yunmo_patches.support.packing import documents_of
+from yunmo_patches.support.turns import take_turn
 
 Compute = Callable[[KdaLayer, Tensor, Documents | None], Tensor]
 
@@ -29,6 +30,22 @@ def obstacle(mixer: Any) -> str | None:
         if present:
             return name
     return None
+
+
+def obstacle_to_segments(mixer: Any, options: Mapping[str, Any]) -> str | None:
+    """Why, under these options of `kda-serial`, only the delta rule can go by segments, if so."""
+    if not options["whole_layer"]:
+        return "as set"
+    return "context parallelism" if mixer.pg_collection.cp.size() > 1 else obstacle(mixer)
+
+
+def by_segments(mixer: Any, layer: KdaLayer, x: Tensor, documents: Documents | None) -> Tensor:
+    """All of `x` segment by segment, unless it is one segment already."""
+    turn = take_turn(mixer, documents)
+    if turn is None:
+        return layer.by_segments(x, mixer._yunmo_kda_training_engine["segment_size"], documents)
+    out, turn.handed_on = layer.one_segment(x, turn.whole, turn.segment, turn.carried)
+    return out
 
 
 def run_mixer(mixer: Any, hidden: Tensor, args: Any, kwargs: dict[str, Any], compute: Compute) -> tuple[Tensor, None]:

@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from megatron.core.distributed import DistributedDataParallel
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from torch import Tensor
 
 from yunmo_megatron import Settings, hopper
+from yunmo_patches.support.hooks import is_hooked
 
 
 def swiglu_obstacle(mlp: Any, settings: Settings) -> str | None:
@@ -37,15 +37,8 @@ def obstacle_to_products(mlp: Any, x: Tensor, settings: Settings) -> str | None:
         (mlp.tp_group.size() > 1, "tensor parallelism"),
         (mlp.config.activation_func_fp8_input_store, "its input is stored in FP8"),
         (mlp.config.batch_invariant_mode, "batch-invariant mode"),
-        (_is_hooked(mlp.linear_fc1) or _is_hooked(mlp.linear_fc2), "hooks on the linear layers"),
+        (is_hooked(mlp.linear_fc1) or is_hooked(mlp.linear_fc2), "hooks on the linear layers"),
     ):
         if present:
             return name
     return hopper.obstacle(x.device, x.dtype) or swiglu_obstacle(mlp, settings)
-
-
-def _is_hooked(linear: Any) -> bool:
-    """The data-parallel wrapper's hook does not count: `ensure_params_ready` does its work."""
-    before = [getattr(hook, "__module__", None) for hook in linear._forward_pre_hooks.values()]
-    others = linear._forward_hooks or linear._backward_hooks or linear._backward_pre_hooks or "forward" in vars(linear)
-    return bool(others) or any(origin != DistributedDataParallel.__module__ for origin in before)

@@ -14,6 +14,8 @@ from yunmo_megatron.memory import checkpoint, is_recomputing
 
 _thread = threading.local()
 _ROUTER_COUNTERS = ("global_tokens_per_expert", "ga_steps", "local_tokens_per_expert")
+Adapt = Callable[[list[Any], Callable[..., Any], tuple[Any, ...]], Callable[..., Any]]
+"""From a checkpoint's layers, its function and that one's arguments, the function to run in its place."""
 
 
 @dataclass
@@ -21,12 +23,13 @@ class _Pass:
     stack: Any
     checkpointed: int
     """Layers from this index on keep their activations."""
+    adapt: Adapt | None
     next_layer: int = 0
 
 
 @contextmanager
-def running(stack: Any, keep_layers: int) -> Iterator[None]:
-    outer, _thread.current = getattr(_thread, "current", None), _Pass(stack, len(stack.layers) - keep_layers)
+def running(stack: Any, keep_layers: int, adapt: Adapt | None = None) -> Iterator[None]:
+    outer, _thread.current = getattr(_thread, "current", None), _Pass(stack, len(stack.layers) - keep_layers, adapt)
     try:
         yield
     finally:
@@ -44,6 +47,8 @@ def checkpoint_layers(function: Callable[..., Any], *args: Any) -> Any:
     config, start = current.stack.config, current.next_layer
     current.next_layer += config.recompute_num_layers if config.recompute_method == "uniform" else 1
     layers = [current.stack.layers[i] for i in range(start, min(current.next_layer, len(current.stack.layers)))]
+    if current.adapt and start < current.checkpointed:
+        function = current.adapt(layers, function, args)
     routers = [getattr(getattr(layer, "mlp", None), "router", None) for layer in layers]
     counters = [
         counter

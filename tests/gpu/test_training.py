@@ -3,6 +3,7 @@
 import pytest
 
 from tests.compare import assert_close
+from tests.patches.test_engine import FEED_FORWARD, PLAIN, RECOMPUTE, RECURRENT
 from tests.runs import CP, EP, PP, TP, cached_gradients, gradients, train
 
 pytestmark = pytest.mark.gpu
@@ -26,6 +27,7 @@ ULYSSES = f"--patch ulysses {CP} 2"
             HYBRID, False, 1, f"{ENGINE} --set engine.cross_entropy_backend=pytorch --no-patch fused-ops", id="chunks"
         ),
         pytest.param(HYBRID, True, 1, f"{SERIAL} --set attention-init.segment_tokens=256", id="serial"),
+        pytest.param(HYBRID, False, 2, f"{SERIAL} --overlap-grad-reduce", id="serial-dp2"),
         pytest.param(HYBRID, True, 2, f"{ULYSSES} {ENGINE}", id="cp2"),
         pytest.param(HYBRID, False, 4, f"{TP} 2 --sequence-parallel {PP} 2 {SERIAL}", id="tp2-pp2"),
         pytest.param(HYBRID, False, 2, "--overlap-grad-reduce", id="dp2"),
@@ -41,6 +43,20 @@ def test_gradients_match_fp32_on_cpu(start, short_documents, model, packed, worl
     run, actual = gradients(f"{common} --bf16 {flags}", checkpoint, world, gpu=True)
     expected_run, expected = cached_gradients(f"{common} --patch cpu", checkpoint)
     assert "autotuned" not in run.output
+    run.assert_losses_match(expected_run, 3e-3)
+    assert_close(actual, expected, 6e-2)
+
+
+@pytest.mark.parametrize("backend", ["liger", "pytorch"])
+@pytest.mark.parametrize("recompute", RECOMPUTE)
+@pytest.mark.parametrize("recurrent", RECURRENT)
+@pytest.mark.parametrize("feed_forward", FEED_FORWARD)
+def test_every_combination_of_engine_settings(start, feed_forward, recurrent, recompute, backend):
+    loss = f"--set engine.cross_entropy_backend={backend} --set fused-loss.softmax_in_product=false"
+    flags = f"{FEED_FORWARD[feed_forward]} {RECURRENT[recurrent]} {RECOMPUTE[recompute]} {loss}"
+    checkpoint = start(f"{HYBRID} --patch cpu")
+    run, actual = gradients(f"{HYBRID} {BATCH} --bf16 {flags} --set fused-loss.chunk_tokens=384", checkpoint, gpu=True)
+    expected_run, expected = cached_gradients(f"{HYBRID} {BATCH} --patch cpu {PLAIN}", checkpoint)
     run.assert_losses_match(expected_run, 3e-3)
     assert_close(actual, expected, 6e-2)
 

@@ -65,31 +65,35 @@ class KdaLayer:
         return self.output(self.recur(self.convolve(parts[:3], documents), parts, documents)[0], parts.gate)
 
     def by_segments(self, x: Tensor, segment_tokens: int, documents: Documents | None = None) -> Tensor:
-        """The same, with a working set of one segment. A cut passes on the state and the convolution's tail."""
+        """The same, with a working set of one segment."""
         whole = documents or Documents((0, x.shape[1]))
 
         def step(segment: Segment, inputs: Tensors, carried: Tensors, weights: Tensors) -> tuple[Tensors, Tensors]:
-            layer, own = replace(self, weights=KdaWeights(*weights), kernel=None), inputs[0]
-            window = whole.window(segment.start, segment.stop)
-            state, tail = carried if segment.resumes else (None, None)
-            parts = layer.project(own, tail)
-            qkv = layer.convolve(parts[:3], None if segment.resumes else window, keep=own.shape[1])
-            out, state = layer.recur(
-                qkv,
-                parts,
-                window,
-                initial_state=state,
-                output_final_state=segment.pauses,
-                disable_recompute=torch.is_grad_enabled(),  # the replay is the recompute
-            )
-            handed_on = [state, own[:, own.shape[1] - self.lookback :].clone()] if segment.pauses else []
-            return [layer.output(out, parts.gate)], handed_on
+            out, handed_on = replace(self, weights=KdaWeights(*weights)).one_segment(inputs[0], whole, segment, carried)
+            return [out], handed_on
 
         pieces = []
         for segment in plan_segments(whole.bounds, segment_tokens):
             rows = slice(None), slice(segment.start, segment.stop)
             pieces.append(Piece([rows], [rows], partial(step, segment)))
         return serial_scan(pieces, [x], self.weights, [x.shape])[0]
+
+    def one_segment(self, x: Tensor, whole: Documents, segment: Segment, carried: Tensors) -> tuple[Tensor, Tensors]:
+        """`x` is that segment of `whole`. A cut in a document passes on the state and the convolution's tail."""
+        window = whole.window(segment.start, segment.stop)
+        state, tail = carried if segment.resumes else (None, None)
+        parts = self.project(x, tail)
+        qkv = self.convolve(parts[:3], None if segment.resumes else window, keep=x.shape[1])
+        out, state = replace(self, kernel=None).recur(
+            qkv,
+            parts,
+            window,
+            initial_state=state,
+            output_final_state=segment.pauses,
+            disable_recompute=torch.is_grad_enabled(),  # the replay is the recompute
+        )
+        handed_on = [state, x[:, x.shape[1] - self.lookback :].clone()] if segment.pauses else []
+        return self.output(out, parts.gate), handed_on
 
     def project(self, x: Tensor, earlier: Tensor | None = None) -> Projected:
         """With `earlier` tokens, for the convolution to look back on, q, k and v are that much longer."""

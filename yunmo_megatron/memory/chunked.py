@@ -1,4 +1,4 @@
-"""A module over stretches of tokens that do not affect one another: feed-forward chunks, or whole documents."""
+"""A module over one stretch of tokens at a time: feed-forward chunks, whole documents, or a recurrence's segments."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -34,39 +34,53 @@ def chunked_forward(
         if chunks < 1:
             raise ValueError(f"a chunk must have at least one row, got {chunks}")
         chunks = [slice(start, min(start + chunks, len(first))) for start in range(0, len(first) or 1, chunks)]
-    caller = _Caller(module, forward or (lambda _, *parts: module(*parts)))
-    parameters = {name: weight for name, weight in caller.named_parameters() if weight.requires_grad}
-
-    def run(chunk: slice, parts: Tensors, weights: Tensors) -> Tensor:
-        return torch.func.functional_call(caller, dict(zip(parameters, weights, strict=True)), (chunk, *parts))
-
-    def step(chunk: slice, parts: Tensors, _: Tensors, weights: Tensors) -> tuple[Tensors, Tensors]:
-        return [run(chunk, parts, weights)], ()
-
+    run = forward or (lambda _, *parts: module(*parts))
     if serial_backward or not torch.is_grad_enabled():
-        pieces = [Piece([chunk] * len(inputs), [chunk], partial(step, chunk)) for chunk in chunks]
-        return serial_scan(pieces, inputs, list(parameters.values()), [first.shape])[0]
-    sums = [WeightGradient(weight) for weight in parameters.values()]
+        return recurrent_forward(module, inputs, chunks, lambda chunk, _, *parts: (run(chunk, *parts), ()))
+    caller = _Caller(module, run)
+    sums = [WeightGradient(weight) for weight in caller.trained.values()]
     tokens = [_Lend.apply(own.weight, own) for own in sums]
     sizes = [chunk.stop - chunk.start for chunk in chunks]
     parts = zip(*([None] * len(sizes) if x is None else x.split(sizes) for x in inputs), strict=True)
     return torch.cat(
         [
-            run(chunk, part, [_borrow(token, own) for token, own in zip(tokens, sums, strict=True)])
+            caller.with_weights([_borrow(token, own) for token, own in zip(tokens, sums, strict=True)], chunk, *part)
             for chunk, part in zip(chunks, parts, strict=True)
         ]
     )
 
 
+def recurrent_forward(
+    module: nn.Module, inputs: Tensors, chunks: Sequence[slice], forward: Callable[..., tuple[Tensor, Tensors]]
+) -> Tensor:
+    """The serial form of `chunked_forward`, for chunks that hand tensors on.
+
+    `forward(chunk, carried, *inputs)` gives its output and what the next chunk gets as `carried`; the first gets none.
+    """
+    caller = _Caller(module, forward)
+
+    def step(chunk: slice, parts: Tensors, carried: Tensors, weights: Tensors) -> tuple[Tensors, Tensors]:
+        out, handed_on = caller.with_weights(weights, chunk, carried, *parts)
+        return [out], handed_on
+
+    pieces = [Piece([chunk] * len(inputs), [chunk], partial(step, chunk)) for chunk in chunks]
+    return serial_scan(pieces, inputs, list(caller.trained.values()), [inputs[0].shape])[0]
+
+
 class _Caller(nn.Module):
     """Lets `functional_call` swap a module's parameters around any function that uses it."""
 
-    def __init__(self, module: nn.Module, function: Callable[..., Tensor]) -> None:
+    def __init__(self, module: nn.Module, function: Callable[..., Any]) -> None:
         super().__init__()
         self.module, self.function = module, function
+        self.trained = {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
 
-    def forward(self, *args: Any) -> Tensor:
+    def forward(self, *args: Any) -> Any:
         return self.function(*args)
+
+    def with_weights(self, weights: Tensors, *args: Any) -> Any:
+        """The function's result, with `weights` in the place of those in `trained`."""
+        return torch.func.functional_call(self, dict(zip(self.trained, weights, strict=True)), args)
 
 
 def _borrow(token: Tensor, own: WeightGradient) -> Tensor:

@@ -75,20 +75,44 @@ class Rank:
 
     def activation_bytes(self) -> tuple[float, float]:
         """On the device at the peak, and on the host."""
-        blocks, offloads = [self._block(symbol) for symbol in self.layers], "activation-offload" in self.patches
+        layers, offloads = self.layers, "activation-offload" in self.patches
         per_layer = 1 if self.geometry.hybrid else 2
         per_unit = per_layer * (self.args.recompute_num_layers or (2 if offloads and self.geometry.hybrid else 1))
         keep = per_layer * self.patches.get("activation-checkpointing", {}).get("keep_layers", 0)
-        cut = max(0, len(blocks) - keep) if self.recomputes else 0
-        units, plain = [blocks[start : start + per_unit] for start in range(0, cut, per_unit)], blocks[cut:]
+        cut = max(0, len(layers) - keep) if self.recomputes else 0
+        units = [layers[start : start + per_unit] for start in range(0, cut, per_unit)]
+        plain = [self._block(symbol, self.tokens) for symbol in layers[cut:]]
         inputs, kept = len(units) * self.hidden, sum(block.kept for block in plain)
         parked, inputs = (inputs, self.hidden) if offloads else (0.0, inputs)
         earlier = (self.in_flight - 1) * (inputs + kept)
         backward = [kept + block.working for block in plain]
-        backward += [sum(b.kept for b in unit) - self.hidden + max(b.working for b in unit) for unit in units]
+        backward += [self._recomputed(unit, offloads) for unit in units]
         each = self.tokens * self.number_bytes
         peak = max((inputs + max(backward, default=0) + 2 * self.hidden) * each, (inputs + kept) * each + self._loss())
         return earlier * each + peak, self.in_flight * parked * each
+
+    def _recomputed(self, unit: str, offloads: bool) -> float:
+        """What the layers of one checkpoint need in the backward pass, beyond the inputs held and two gradients."""
+        segment = self._shared_segment(unit)
+        blocks = [self._block(symbol, segment or self.tokens) for symbol in unit]
+        needed = sum(block.kept for block in blocks) + max(block.working for block in blocks)
+        if segment:  # with offloading, the next input is on its way
+            return needed * segment / self.tokens + offloads * self.hidden
+        return needed - self.hidden
+
+    def _shared_segment(self, unit: str) -> int:
+        """Tokens in the segments by which a mixer and its MLP go together, or 0."""
+        segment, scattered = self._segment(unit[0]), self.args.sequence_parallel and self.layout.tensor > 1
+        together = self.patches.get("activation-checkpointing", {}).get("by_segments") and set(unit[1:]) == {"-"}
+        return segment if together and segment < self.tokens and not (scattered or self.args.hidden_dropout) else 0
+
+    def _segment(self, symbol: str) -> int:
+        """Tokens in the segments by which a whole mixer goes, or 0."""
+        if symbol == "K" and self.layout.context == 1 and self.patches.get("kda-serial", {}).get("whole_layer"):
+            return self.engine.recurrent_segment_tokens
+        if symbol in "*+" and self.args.dataloader_inter_document_masking:
+            return self.patches.get("attention-init", {}).get("segment_tokens", 0)
+        return 0
 
     def _loss(self) -> float:
         if not self.last:
@@ -104,14 +128,13 @@ class Rank:
             widened = 4 * min(chunk, 4096)
         return states + summed + rows * (chunk * self.number_bytes + widened)
 
-    def _block(self, symbol: str) -> _Block:
+    def _block(self, symbol: str, tokens: float) -> _Block:
         """A block that replays itself keeps only its input and its norm's output, and works on a part at a time."""
-        geometry, args, tensor, piece = self.geometry, self.args, self.layout.tensor, 0
+        geometry, args, tensor, piece = self.geometry, self.args, self.layout.tensor, self._segment(symbol)
         if symbol == "K":
             kept, working = 11 * geometry.kda_width / tensor, 20 * geometry.kda_width / tensor
-            piece = self.engine.recurrent_segment_tokens
-            if piece and (self.layout.context > 1 or not self.patches["kda-serial"]["whole_layer"]):
-                working, piece = working / 4 + working * min(1, piece / self.tokens / self.layout.context), 0
+            if not piece and (rule_alone := self.engine.recurrent_segment_tokens):
+                working = working / 4 + working * min(1, rule_alone / tokens / self.layout.context)
         elif symbol in "*+":
             groups, width, value_width = geometry.attention_widths(symbol)
             kept = (geometry.heads + groups) * (width + value_width) / tensor
@@ -119,8 +142,6 @@ class Rank:
             if "attention-init" not in self.patches:
                 logits = geometry.heads / tensor * args.seq_length
                 kept, working = kept + logits, working + 4 * logits
-            elif args.dataloader_inter_document_masking:
-                piece = self.patches["attention-init"]["segment_tokens"]
         else:
             routed = args.moe_router_topk * (symbol == "E")
             other = (args.moe_shared_expert_intermediate_size or 0) if routed else geometry.ffn
@@ -128,9 +149,9 @@ class Rank:
             kept, working = 3 * width + routed * self.hidden, 2 * width + 2 * routed * self.hidden
             piece = self.engine.feed_forward_chunk_tokens * (not routed)
             if piece and not self.engine.feed_forward_serial_backward:
-                working, piece = working * min(1, piece / self.tokens), 0
-        if 0 < piece < self.tokens:
-            return _Block(2 * self.hidden, (kept + working) * piece / self.tokens + self.hidden)
+                working, piece = working * min(1, piece / tokens), 0
+        if 0 < piece < tokens:
+            return _Block(2 * self.hidden, (kept + working) * piece / tokens + self.hidden)
         return _Block(2 * self.hidden + kept, working)
 
 
