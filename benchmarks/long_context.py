@@ -50,7 +50,7 @@ def main() -> None:
                 name,
                 f"{ARGUMENTS[name]} --seq-length {tokens} --data-path {data}",
                 warm_up=1,
-                steps=max(1, 98_304 // tokens),
+                steps=max(2, 98_304 // tokens),
             )
             for name, tokens in cases
         ]

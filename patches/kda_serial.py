@@ -70,3 +70,19 @@ def run_the_whole_layer_by_segments(
     if not self._yunmo_kda_training_engine["segment_size"] or obstacle_to_segments(self, settings.options):
         return original(self, hidden_states, *args, **kwargs)
     return run_mixer(self, hidden_states, args, kwargs, partial(by_segments, self))
+
+
+@patch.wrap("fla.ops.utils.index:prepare_chunk_indices", proof=False)
+def upload_indices_without_waiting(
+    original: Callable[..., Tensor],
+    settings: Settings,
+    cu_seqlens: Tensor,
+    chunk_size: int,
+    cu_seqlens_cpu: Tensor | None = None,
+) -> Tensor:
+    """FLA's own copy waits for the GPU. Its cache of a few entries hides that for one batch, but not for segments."""
+    from yunmo_megatron.sequence.documents import upload
+
+    if cu_seqlens_cpu is None or cu_seqlens_cpu.is_cuda or not cu_seqlens.is_cuda:
+        return original(cu_seqlens, chunk_size, cu_seqlens_cpu=cu_seqlens_cpu)
+    return upload(original(cu_seqlens_cpu, chunk_size).to(cu_seqlens.dtype), cu_seqlens.device)

@@ -36,7 +36,7 @@ def by_segments(
     alone = len(layers) == 1 and isinstance(getattr(layers[0], "mlp", None), _ABSENT)
     if alone or not settings.options["by_segments"]:
         return function
-    if len(plan := _segments(mixer, settings, packed, len(args[0]))) < 2:
+    if not (plan := _segments(mixer, settings, packed, len(args[0]))):
         return function
     reason = _obstacle(mixer, layers, args[1:])
     settings.note(f"a mixer runs three times ({reason})" if reason else "mixer and MLP by segments")
@@ -60,7 +60,7 @@ def by_segments(
 
 
 def _segments(mixer: Any, settings: Settings, packed: Any, tokens: int) -> list[Segment]:
-    """Those in which the mixer would work by itself."""
+    """Those that the mixer, left alone, would replay."""
     kda, attention = settings.patches.get("kda-serial"), settings.patches.get("attention-init")
     if isinstance(mixer, KimiDeltaAttention) and kda and not obstacle_to_segments(mixer, kda):
         size = mixer._yunmo_kda_training_engine["segment_size"]
@@ -68,7 +68,8 @@ def _segments(mixer: Any, settings: Settings, packed: Any, tokens: int) -> list[
         return plan_segments((documents_of(packed) or Documents((0, gathered))).bounds, size) if size else []
     if isinstance(mixer, SelfAttention | MLASelfAttention) and attention and attention["segment_tokens"]:
         documents = documents_of(packed)
-        return plan_segments(documents.bounds, attention["segment_tokens"], split_documents=False) if documents else []
+        plan = plan_segments(documents.bounds, attention["segment_tokens"], split_documents=False) if documents else []
+        return plan if len(plan) > 1 else []
     return []
 
 

@@ -117,6 +117,25 @@ def test_the_kda_layer_whole_and_by_segments(lengths):
         assert_close(actual, expected, 4e-2)
 
 
+def test_packed_segments_never_wait_for_the_gpu():
+    lengths = [50, 60] * 8
+    tensors = kda.layer_inputs(1, sum(lengths), "cuda")
+
+    def layer(x, *weights):
+        own = KdaLayer(weights=KdaWeights(*weights), norm_eps=1e-5)
+        return own.by_segments(x, 128, Documents.from_lengths(lengths))
+
+    expected = with_gradients(layer, *tensors)
+    with yunmo_megatron.apply("kda-serial", defaults=False):
+        assert_close(with_gradients(layer, *tensors), expected, 1e-3)
+        leaves = [t.detach().requires_grad_() for t in tensors]
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            torch.autograd.grad(layer(*leaves).sum(), leaves)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+
 def test_offloaded_inputs_come_back_whole():
     offload, weight = HostOffload(), torch.randn(2048, 2048, device="cuda") / 45
 

@@ -45,6 +45,7 @@ def count_tokens(path, hook=False):
         pytest.param(
             HYBRID, 1, "--set activation-checkpointing.by_segments=false", {"kda": 3, "attention": 3}, id="off"
         ),
+        pytest.param(HYBRID, 1, "--set engine.recurrent_segment_tokens=256", {"kda": 2, "attention": 2}, id="one"),
         pytest.param(HYBRID, 1, "hook", {"kda": 3, "attention": 3}, id="hooked"),
         pytest.param(BIASED, 1, "--no-patch activation-offload", {"attention": 2}, id="dense"),
         pytest.param(HYBRID, 4, f"{TP} 2 {SHARDED}", None, id="tp-dp"),

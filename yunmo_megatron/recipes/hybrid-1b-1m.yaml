@@ -2,8 +2,8 @@
 format: yunmo-recipe-v1
 extends: hybrid-1b
 engine:
-  recurrent_segment_tokens: 16_384
-  feed_forward_chunk_tokens: 16_384
+  recurrent_segment_tokens: 32_768 # on shorter ones the GPU waits for the host
+  feed_forward_chunk_tokens: 32_768
   feed_forward_serial_backward: true
 patches:
   muonclip:

@@ -100,11 +100,12 @@ class Rank:
             return needed * segment / self.tokens + offloads * self.hidden
         return needed - self.hidden
 
-    def _shared_segment(self, unit: str) -> int:
+    def _shared_segment(self, unit: str) -> float:
         """Tokens in the segments by which a mixer and its MLP go together, or 0."""
         segment, scattered = self._segment(unit[0]), self.args.sequence_parallel and self.layout.tensor > 1
         together = self.patches.get("activation-checkpointing", {}).get("by_segments") and set(unit[1:]) == {"-"}
-        return segment if together and segment < self.tokens and not (scattered or self.args.hidden_dropout) else 0
+        replays = unit[0] == "K" or segment < self.tokens
+        return min(segment, self.tokens) if together and replays and not (scattered or self.args.hidden_dropout) else 0
 
     def _segment(self, symbol: str) -> int:
         """Tokens in the segments by which a whole mixer goes, or 0."""
