@@ -13,6 +13,7 @@ from tests.compare import assert_close, random_lengths, with_gradients
 from tests.fused import cases as fused
 from tests.kda import cases as kda
 from tests.memory.cases import check_loss
+from tests.memory.test_chunks_and_replay import check_dropout_in_chunks
 from tests.optim.cases import check_sharded
 from tests.ranks import on_ranks
 from yunmo_megatron.attention import Documents, FusedAttention
@@ -134,6 +135,10 @@ def test_packed_segments_never_wait_for_the_gpu():
             torch.autograd.grad(layer(*leaves).sum(), leaves)
         finally:
             torch.cuda.set_sync_debug_mode("default")
+
+
+def test_a_replay_draws_the_same_dropout():
+    check_dropout_in_chunks("cuda")
 
 
 def test_offloaded_inputs_come_back_whole():

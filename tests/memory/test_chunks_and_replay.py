@@ -43,6 +43,26 @@ def test_a_layer_that_replays_itself_is_not_recomputed_as_well():
     assert sum(rows) == 2 * 48
 
 
+def check_dropout_in_chunks(device):
+    module, x = nn.Sequential(mlp(), nn.Dropout(0.5)).to(device), torch.randn(48, 6, requires_grad=True, device=device)
+    results = []
+    for run in (lambda: torch.cat([module(part) for part in x.split(16)]), lambda: chunked_forward(module, [x], 16)):
+        torch.manual_seed(1)
+        results.append([*gradients(run(), x, module), torch.rand(4, device=device)])
+    assert_close(*results, 1e-6)
+
+
+def test_a_replay_draws_the_same_dropout_and_leaves_the_generator_alone():
+    check_dropout_in_chunks("cpu")
+
+
+def test_frozen_chunks_within_frozen_chunks():
+    frozen, last, x = mlp().requires_grad_(False), mlp(), torch.randn(48, 6)
+    nested = chunked_forward(frozen, [x], 24, forward=lambda _, part: chunked_forward(frozen, [part], 8))
+    last(nested).sum().backward()
+    assert_close(last[0].weight.grad, torch.autograd.grad(last(frozen(x)).sum(), last[0].weight)[0], 1e-6)
+
+
 def test_a_checkpoint_rewinds_dropout_and_outside_state():
     state, seen = {"calls": 0}, []
 

@@ -25,7 +25,7 @@ def chunked_forward(
 
     Args:
         chunks: Rows in a chunk, or the chunks themselves.
-        serial_backward: Keep no activations, and replay each chunk in the backward pass.
+        serial_backward: Keep no activations, and replay each chunk in the backward pass, with the same dropout.
         forward: `forward(chunk, *inputs)`, which uses the module, to run in place of `module(*inputs)`.
     """
     first = inputs[0]

@@ -4,6 +4,7 @@ Only the inputs, and what each piece hands to the next, are kept; so the working
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from yunmo_megatron.memory.gradients import WeightGradient
+from yunmo_megatron.memory.random_state import RandomState
 
 Index = slice | tuple[slice, ...] | None
 Tensors = Sequence[Any]
@@ -37,7 +39,7 @@ class Piece:
     writes: Sequence[Index]
     """Likewise for the outputs."""
     step: Callable[[Tensors, Tensors, Tensors], tuple[Tensors, Tensors]]
-    """`(inputs, carried, weights) -> (outputs, carried)`. It is run twice, so it must draw no random numbers."""
+    """`(inputs, carried, weights) -> (outputs, carried)`. A replay rewinds only PyTorch's default generators."""
     gradients: Callable[[Replay], Tensors] | None = None
     """In place of running `step` again: the gradients of the inputs, then of the weights, then of what was carried."""
 
@@ -73,12 +75,15 @@ class _Scan(torch.autograd.Function):
         device = inputs[0].device.type
         ctx.autocast = device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
         ctx.pieces, ctx.keeper, ctx.weights, ctx.carries = pieces, keeper, weights, []
+        ctx.random_states = []
         ctx.set_materialize_grads(False)
         outputs: list[Any] = [None] * len(shapes)
         carried: Tensors = ()
         for piece in pieces:
             ctx.carries.append(carried)
+            random = None if piece.gradients else RandomState.on(inputs[0].device)
             results, carried = piece.step(_select(inputs, piece.reads), carried, weights)
+            ctx.random_states.append(random if random and random.has_moved() else None)
             for slot, (result, index) in enumerate(zip(results, piece.writes, strict=True)):
                 if index is not None:
                     if outputs[slot] is None:
@@ -97,12 +102,15 @@ class _Scan(torch.autograd.Function):
         ]
         weights = [own.stand_in() if own else weight for own, weight in zip(sums, ctx.weights, strict=True)]
         dcarried: Tensors = ()
-        for piece, carried in zip(reversed(ctx.pieces), reversed(ctx.carries), strict=True):
+        for piece, carried, random in reversed(list(zip(ctx.pieces, ctx.carries, ctx.random_states, strict=True))):
             parts = [_leaf(x, needed) for x, needed in zip(_select(inputs, piece.reads), wanted, strict=False)]
             carried = [_leaf(state, True) for state in carried]
             destinations = _select(dinputs, piece.reads)
             replay = Replay(parts, carried, weights, _select(doutputs, piece.writes), dcarried, destinations)
-            gradients = list(piece.gradients(replay)) if piece.gradients else _run_again(piece, replay, ctx.autocast)
+            if piece.gradients:
+                gradients = list(piece.gradients(replay))
+            else:
+                gradients = _run_again(piece, replay, ctx.autocast, random)
             for destination in destinations:
                 gradient = gradients.pop(0)
                 if destination is not None and destination is not gradient:
@@ -115,9 +123,9 @@ class _Scan(torch.autograd.Function):
         return None, None, None, None, *dinputs, *(own.finish() if own else None for own in sums)
 
 
-def _run_again(piece: Piece, replay: Replay, autocast: Any) -> list[Any]:
+def _run_again(piece: Piece, replay: Replay, autocast: Any, random: RandomState | None) -> list[Any]:
     inputs, carried, weights, doutputs, dcarried, _ = replay
-    with torch.enable_grad(), torch.autocast(*autocast):
+    with torch.enable_grad(), torch.autocast(*autocast), random.rewound() if random else nullcontext():
         results, handed_on = piece.step(inputs, carried, weights)
     return _gradients([*results, *handed_on[: len(dcarried)]], [*doutputs, *dcarried], [*inputs, *weights, *carried])
 
@@ -134,7 +142,7 @@ def _gradients(outputs: Tensors, doutputs: Tensors, leaves: Tensors) -> list[Any
     """`torch.autograd.grad`, with None wherever something is absent or takes no part."""
     pairs = [(y, dy) for y, dy in zip(outputs, doutputs, strict=True) if dy is not None and y.requires_grad]
     live = [leaf for leaf in leaves if leaf is not None and leaf.requires_grad]
-    if not pairs:
+    if not pairs or not live:
         return [None] * len(leaves)
     ys, dys = zip(*pairs, strict=True)
     found = dict(zip(map(id, live), torch.autograd.grad(ys, live, dys, allow_unused=True), strict=True))
