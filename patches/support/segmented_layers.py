@@ -9,6 +9,7 @@ from typing import Any
 
 from megatron.core.ssm.gated_delta_net.kda import KimiDeltaAttention
 from megatron.core.ssm.mlp_layer import MLPLayer
+from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from megatron.core.transformer.attention import SelfAttention
 from megatron.core.transformer.identity_op import IdentityFuncOp, IdentityOp
 from megatron.core.transformer.mlp import MLP
@@ -76,13 +77,13 @@ def _segments(mixer: Any, settings: Settings, packed: Any, tokens: int) -> list[
 def _obstacle(mixer: Any, layers: list[Any], others: tuple[Any, ...]) -> str | None:
     """All but the mixer must be known to treat each token by itself, and to draw no random numbers."""
     config = mixer.config
-    parts = [part for layer in layers for part in layer.children() if part is not mixer]
+    parts = [part for layer in layers for child in layer.children() if child is not mixer for part in child.modules()]
     for present, name in (
         (config.sequence_parallel and mixer.tp_group.size() > 1, "sequence parallelism"),
         (any(getattr(layer, "is_moe_layer", False) for layer in layers), "experts"),
         (any(type(layer) not in (TransformerLayer, MLPLayer) for layer in layers), "another kind of layer"),
         (type(mixer) not in (KimiDeltaAttention, SelfAttention, MLASelfAttention), "another kind of mixer"),
-        (not all(map(_is_tokenwise, parts)), "more than norms and MLPs in its checkpoint"),
+        (not all(map(_is_tokenwise, parts)), "more than local norms and MLPs in its checkpoint"),
         (any(getattr(layer, "hidden_dropout", 0) for layer in layers), "dropout"),
         (any(map(is_hooked, (mixer, *layers, *parts))), "hooks on its layers"),
         (any(isinstance(other, Tensor) and other.requires_grad for other in others), "a second input with gradients"),
@@ -96,4 +97,5 @@ def _obstacle(mixer: Any, layers: list[Any], others: tuple[Any, ...]) -> str | N
 
 
 def _is_tokenwise(part: nn.Module) -> bool:
-    return type(part) in (MLP, *_ABSENT) or isinstance(part, nn.RMSNorm | nn.LayerNorm)
+    known = MLP, ColumnParallelLinear, RowParallelLinear, *_ABSENT
+    return type(part) in known or isinstance(part, nn.RMSNorm | nn.LayerNorm)

@@ -29,7 +29,7 @@ def count_tokens(path, hook=False):
 
     def hooked(self, *args, real=MLPLayer.__init__, **kwargs):
         real(self, *args, **kwargs)
-        self.register_forward_hook(lambda *_: None)
+        self.mlp.linear_fc2.register_forward_hook(lambda *_: None)
 
     counts, project, attend = Counter(), KdaLayer.project, FusedAttention.forward
     KdaLayer.project = lambda *args, **kwargs: counting("kda", project, *args, **kwargs)
