@@ -187,6 +187,36 @@ _LINEAR = "megatron.core.tensor_parallel.layers:LinearWithGradAccumulationAndAsy
 patch.rewrite(f"{_LINEAR}.forward", "ctx.save_for_backward(input, weight)", after="ctx.parameter = weight", proof=False)
 patch.rewrite(f"{_LINEAR}.backward", "input, weight = ctx.saved_tensors", after="weight = ctx.parameter", proof=False)
 
+_BUCKETS = "megatron.core.distributed.param_and_grad_buffer:_ParamAndGradBucketGroup"
+
+
+@patch.after("megatron.core.distributed.distributed_data_parallel:DistributedDataParallel.__init__", proof=False)
+def line_the_buckets_up(wrapper: Any, settings: Settings) -> None:
+    from yunmo_patches.support.bucket_order import BucketQueue
+
+    if wrapper.ddp_config.overlap_grad_reduce:
+        BucketQueue(wrapper)
+
+
+@patch.before(f"{_BUCKETS}.reset", "self", proof=False)
+def line_them_up_again(arguments: dict[str, Any], settings: Settings) -> None:
+    if queue := getattr(arguments["self"], "yunmo_queue", None):
+        queue.begin_step()
+
+
+@patch.rewrite(
+    f"{_BUCKETS}.register_grad_ready",
+    "self.start_grad_sync(force_all_reduce=force_all_reduce)",
+    becomes="reduce_in_turn(self, force_all_reduce)",
+    proof=False,
+)
+def reduce_in_turn(settings: Settings, group: Any, force_all_reduce: bool) -> None:
+    if queue := getattr(group, "yunmo_queue", None):
+        queue.start_in_turn(group, force_all_reduce)
+    else:  # not the wrapper's, so its owner knows the order
+        group.start_grad_sync(force_all_reduce=force_all_reduce)
+
+
 # Resuming the distributed optimizer on torch's Adam: it has no state before its first step, and it
 # increments each parameter's `step` in place, so parameters must not share one.
 _DISTRIBUTED = "megatron.core.optimizer.distrib_optimizer:DistributedOptimizer"

@@ -26,21 +26,31 @@ def seeded():
     torch.manual_seed(0)
 
 
-@pytest.fixture(scope="session")
-def short_documents(tmp_path_factory):
-    """Real text cut into documents of 2 to about 150 tokens, so that every sample holds several."""
+def cut_text(folder, lengths):
+    """Real text as a dataset, in documents of these lengths."""
     from yunmo_megatron.data.builtin import builtin_documents
     from yunmo_megatron.data.prepare import write_dataset
     from yunmo_megatron.data.tokenizers import ByteTokenizer
 
     rng, text, pieces = random.Random(0), " ".join(islice(builtin_documents(), 40)), []
-    while len(text) > 200:
-        length = rng.choice([1, 2, 5, 20, 45, 70, 150])
+    while len(text) > max(200, *lengths):
+        length = rng.choice(lengths)
         pieces.append(text[:length])
         text = text[length:]
-    prefix = tmp_path_factory.mktemp("data") / "short"
-    write_dataset(pieces, prefix, ByteTokenizer())
-    return prefix
+    write_dataset(pieces, folder / "text", ByteTokenizer())
+    return folder / "text"
+
+
+@pytest.fixture(scope="session")
+def short_documents(tmp_path_factory):
+    """Every sample holds several."""
+    return cut_text(tmp_path_factory.mktemp("data"), [1, 2, 5, 20, 45, 70, 150])
+
+
+@pytest.fixture(scope="session")
+def uneven_documents(tmp_path_factory):
+    """Some samples of 96 tokens lie within one document, and some do not."""
+    return cut_text(tmp_path_factory.mktemp("data"), [30, 60, 250])
 
 
 @pytest.fixture(scope="session")

@@ -78,6 +78,33 @@ def test_resuming_the_distributed_optimizer(tmp_path):
     assert train(resume, 2, **without("s['step'] = step")).losses != pytest.approx(unbroken, rel=1e-4)
 
 
+UNEVEN = (
+    "--seq-length 96 --micro-batch-size 1 --global-batch-size 2 --train-iters 8 --dataloader-inter-document-masking"
+)
+
+
+@pytest.mark.parametrize(
+    ("model", "flags"),
+    [
+        (f"{DENSE} --ffn-hidden-size 385", "--set attention-init.segment_tokens=50 --ddp-bucket-size 30000"),
+        (
+            "--recipe tiny-moe --hybrid-layer-pattern +E --moe-router-load-balancing-type none",
+            "--set engine.feed_forward_chunk_tokens=24 --set engine.feed_forward_serial_backward=true "
+            "--ddp-bucket-size 1",
+        ),
+    ],
+    ids=["segments", "experts"],
+)
+def test_ranks_whose_data_fills_the_buckets_in_different_orders(uneven_documents, model, flags):
+    """Reductions overlap from the second step on. Buckets of unequal sizes make gloo abort; equal ones are silent."""
+    common = f"{model} {UNEVEN} --data-path {uneven_documents}"
+    expected, overlapped = train(common, 2), f"{common} {flags} --overlap-grad-reduce"
+    train(overlapped, 2).assert_losses_match(expected, 1e-5)
+    broken = train(overlapped, 2, succeeds=model.startswith(DENSE), **without("register_grad_ready"))
+    assert broken.losses[0] == pytest.approx(expected.losses[0])
+    assert broken.losses != pytest.approx(expected.losses, rel=1e-3)
+
+
 def fuse_weight_gradients(repair=None):
     """As `fused-ops` does on a GPU."""
     from yunmo_megatron import Patch, apply
