@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from yunmo_megatron import ConfigError, Patch, Settings
+from yunmo_megatron import ConfigError, Option, Patch, Settings
 from yunmo_patches import COMPLETE_CONFIG, FLA, MEGATRON, MODEL, VALIDATE_ARGS
 
 if TYPE_CHECKING:
@@ -18,6 +18,7 @@ patch = Patch(
     supports=MEGATRON | FLA | {"emerging-optimizers": "==0.3.*"},
     precedes=MODEL,
     model_keys=["kda_two_stage_gates"],
+    options={"ordered_buckets": Option(True, "Overlapped reductions start in one order on every rank")},
 )
 
 # Modules that FLA and emerging-optimizers have since moved.
@@ -187,15 +188,25 @@ _LINEAR = "megatron.core.tensor_parallel.layers:LinearWithGradAccumulationAndAsy
 patch.rewrite(f"{_LINEAR}.forward", "ctx.save_for_backward(input, weight)", after="ctx.parameter = weight", proof=False)
 patch.rewrite(f"{_LINEAR}.backward", "input, weight = ctx.saved_tensors", after="weight = ctx.parameter", proof=False)
 
+_WRAPPER = "megatron.core.distributed.distributed_data_parallel:DistributedDataParallel"
 _BUCKETS = "megatron.core.distributed.param_and_grad_buffer:_ParamAndGradBucketGroup"
 
 
-@patch.after("megatron.core.distributed.distributed_data_parallel:DistributedDataParallel.__init__", proof=False)
+@patch.after(f"{_WRAPPER}.__init__", proof=False)
 def line_the_buckets_up(wrapper: Any, settings: Settings) -> None:
     from yunmo_patches.support.bucket_order import BucketQueue
 
-    if wrapper.ddp_config.overlap_grad_reduce:
-        BucketQueue(wrapper)
+    if wrapper.ddp_config.overlap_grad_reduce and settings.options["ordered_buckets"]:
+        wrapper.yunmo_queue = BucketQueue(wrapper)
+
+
+@patch.wrap(f"{_WRAPPER}.finish_grad_sync", proof=False)
+def leave_no_full_bucket_waiting(
+    original: Callable[..., None], settings: Settings, self: Any, force_all_reduce: bool = False
+) -> None:
+    if queue := getattr(self, "yunmo_queue", None):
+        queue.start_the_rest(force_all_reduce)
+    original(self, force_all_reduce)
 
 
 @patch.before(f"{_BUCKETS}.reset", "self", proof=False)
@@ -213,7 +224,7 @@ def line_them_up_again(arguments: dict[str, Any], settings: Settings) -> None:
 def reduce_in_turn(settings: Settings, group: Any, force_all_reduce: bool) -> None:
     if queue := getattr(group, "yunmo_queue", None):
         queue.start_in_turn(group, force_all_reduce)
-    else:  # not the wrapper's, so its owner knows the order
+    else:
         group.start_grad_sync(force_all_reduce=force_all_reduce)
 
 

@@ -1,7 +1,7 @@
 """Starting the overlapped reductions of gradients in one order on every rank.
 
 Megatron starts a bucket's collective as soon as the bucket is full. The order in which they fill can depend on a
-rank's own data: on its documents, or on how many tokens its experts get. Collectives pair up by order alone, so two
+rank's own data: on how many tokens it has, or each of its experts gets. Collectives pair up by order alone, so two
 ranks would then sum different buckets, with no error if those are of one size.
 """
 
@@ -27,5 +27,13 @@ class BucketQueue:
         """`group` is full. One that has never had a gradient is not waited for: Megatron starts it at the end."""
         self.full.add(group)
         while self.waiting and (self.waiting[0] in self.full or self.waiting[0].is_first_batch):
-            if (first := self.waiting.popleft()) in self.full:
-                first.start_grad_sync(force_all_reduce=force_all_reduce)
+            self._pass_the_first(force_all_reduce)
+
+    def start_the_rest(self, force_all_reduce: bool) -> None:
+        """After the backward pass: those that are full, but behind one whose weights this step did not use."""
+        while self.waiting:
+            self._pass_the_first(force_all_reduce)
+
+    def _pass_the_first(self, force_all_reduce: bool) -> None:
+        if (first := self.waiting.popleft()) in self.full:
+            first.start_grad_sync(force_all_reduce=force_all_reduce)

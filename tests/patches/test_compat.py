@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 
 from tests.compare import relative_error
+from tests.ranks import on_ranks
 from tests.runs import PP, SMALL, TP, cached_gradients, gradients, train
 from tests.training.test_layouts import MLA, TIED
 
@@ -78,31 +79,45 @@ def test_resuming_the_distributed_optimizer(tmp_path):
     assert train(resume, 2, **without("s['step'] = step")).losses != pytest.approx(unbroken, rel=1e-4)
 
 
-UNEVEN = (
-    "--seq-length 96 --micro-batch-size 1 --global-batch-size 2 --train-iters 8 --dataloader-inter-document-masking"
-)
-
-
-@pytest.mark.parametrize(
-    ("model", "flags"),
-    [
-        (f"{DENSE} --ffn-hidden-size 385", "--set attention-init.segment_tokens=50 --ddp-bucket-size 30000"),
-        (
-            "--recipe tiny-moe --hybrid-layer-pattern +E --moe-router-load-balancing-type none",
-            "--set engine.feed_forward_chunk_tokens=24 --set engine.feed_forward_serial_backward=true "
-            "--ddp-bucket-size 1",
-        ),
-    ],
-    ids=["segments", "experts"],
-)
-def test_ranks_whose_data_fills_the_buckets_in_different_orders(uneven_documents, model, flags):
-    """Reductions overlap from the second step on. Buckets of unequal sizes make gloo abort; equal ones are silent."""
-    common = f"{model} {UNEVEN} --data-path {uneven_documents}"
-    expected, overlapped = train(common, 2), f"{common} {flags} --overlap-grad-reduce"
+def test_ranks_whose_data_fills_the_buckets_in_different_orders():
+    """An expert is chunked on one rank and not on the other. Reductions overlap from the second step on."""
+    common = "--recipe tiny-moe --hybrid-layer-pattern +E --moe-router-load-balancing-type none"
+    common += " --seq-length 96 --micro-batch-size 1 --global-batch-size 2 --train-iters 8"
+    chunks = "--set engine.feed_forward_chunk_tokens=24 --set engine.feed_forward_serial_backward=true"
+    expected, overlapped = train(common, 2), f"{common} {chunks} --overlap-grad-reduce --ddp-bucket-size 1"
     train(overlapped, 2).assert_losses_match(expected, 1e-5)
-    broken = train(overlapped, 2, succeeds=model.startswith(DENSE), **without("register_grad_ready"))
-    assert broken.losses[0] == pytest.approx(expected.losses[0])
-    assert broken.losses != pytest.approx(expected.losses, rel=1e-3)
+    broken = train(overlapped, 2, succeeds=False, **without("register_grad_ready"))  # gloo notices unequal sizes
+    assert broken.losses[0] == pytest.approx(expected.losses[0]) and len(broken.losses) < 8
+
+
+def reduce_with_the_last_layer_left_out():
+    """With two optimizer instances Megatron tolerates a bucket that does not fill. Gives the first layer's error."""
+    import torch
+    import torch.distributed as dist
+    from megatron.core import parallel_state
+    from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
+    from megatron.core.transformer import TransformerConfig
+
+    from yunmo_megatron import apply
+
+    apply("compat,cpu", defaults=False)
+    parallel_state.initialize_model_parallel(num_distributed_optimizer_instances=2)
+    torch.manual_seed(0)
+    layers, inputs = torch.nn.Sequential(*(torch.nn.Linear(16, 16, bias=False) for _ in range(3))), torch.randn(4, 16)
+    expected = torch.autograd.grad(layers[:2](inputs).square().sum() / 4, layers[0].weight)[0]
+    reduction = DistributedDataParallelConfig(
+        overlap_grad_reduce=True, use_distributed_optimizer=True, num_distributed_optimizer_instances=2, bucket_size=1
+    )
+    wrapper = DistributedDataParallel(TransformerConfig(num_layers=1, num_attention_heads=1), reduction, layers)
+    for used in (3, 3, 2):
+        wrapper.zero_grad_buffer()
+        layers[:used](inputs[dist.get_rank()]).square().sum().backward()
+        wrapper.finish_grad_sync()
+    return relative_error(*(whole.chunk(2)[dist.get_rank() % 2] for whole in (layers[0].weight.main_grad, expected)))
+
+
+def test_a_bucket_that_does_not_fill_holds_no_other_back():
+    assert max(on_ranks(reduce_with_the_last_layer_left_out, 4)) < 1e-6
 
 
 def fuse_weight_gradients(repair=None):
