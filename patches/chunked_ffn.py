@@ -44,6 +44,7 @@ def run_by_chunks(
     from megatron.core.utils import ensure_params_ready
 
     from yunmo_megatron.memory import chunked_forward
+    from yunmo_patches.support.recompute import snapshot_random_streams
 
     gathered = self.tp_group.size() if self.config.sequence_parallel and per_token_scale is None else 1
     rows = max(1, settings.engine.feed_forward_chunk_tokens // (hidden_states.shape[1:-1].numel() * gathered))
@@ -57,6 +58,7 @@ def run_by_chunks(
         rows,
         serial_backward=settings.engine.feed_forward_serial_backward,
         forward=lambda _, x, scale: original(self, x, scale, **kwargs)[0],
+        snapshot=snapshot_random_streams,
     )
     # The layer adds a dense block's bias itself; an expert has added its own.
     return out, self.linear_fc2.bias if self.config.add_bias_linear and per_token_scale is None else None

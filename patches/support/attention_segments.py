@@ -7,9 +7,23 @@ from typing import Any
 from torch import Tensor
 
 from yunmo_megatron.memory import chunked_forward
-from yunmo_megatron.sequence import plan_segments
+from yunmo_megatron.sequence import Documents, Segment, plan_segments
 from yunmo_patches.support.packing import documents_of
+from yunmo_patches.support.recompute import snapshot_random_streams
 from yunmo_patches.support.turns import take_turn
+
+
+def attention_segments(documents: Documents | None, segment_tokens: int) -> list[Segment]:
+    """Empty if all tokens fit in one.
+
+    A single long document does count. So whether a layer replays, which sets the order in which its weights get their
+    gradients, is the same on ranks with different documents.
+    """
+    if documents is None or not 0 < segment_tokens < documents.total:
+        return []
+    return documents.cached(
+        ("attention", segment_tokens), lambda: plan_segments(documents.bounds, segment_tokens, split_documents=False)
+    )
 
 
 def attend_by_segments(
@@ -17,7 +31,8 @@ def attend_by_segments(
 ) -> tuple[Tensor, Tensor | None]:
     packed = kwargs["packed_seq_params"]
     documents = documents_of(packed)
-    if documents is None:
+    segments = attention_segments(documents, segment_tokens)
+    if documents is None or not segments:
         return forward(layer, hidden, *args, **kwargs)
 
     def attend(rows: slice, part: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -34,9 +49,9 @@ def attend_by_segments(
 
     if turn := take_turn(layer, documents):
         return attend(slice(turn.segment.start, turn.segment.stop), hidden)
-    segments = plan_segments(documents.bounds, segment_tokens, split_documents=False)
-    if len(segments) == 1:
-        return forward(layer, hidden, *args, **kwargs)
     chunks = [slice(segment.start, segment.stop) for segment in segments]
     bias = layer.linear_proj.bias if layer.config.add_bias_linear else None
-    return chunked_forward(layer, [hidden], chunks, forward=lambda rows, part: attend(rows, part)[0]), bias
+    out = chunked_forward(
+        layer, [hidden], chunks, forward=lambda *own: attend(*own)[0], snapshot=snapshot_random_streams
+    )
+    return out, bias

@@ -41,6 +41,12 @@ def in_a_stack() -> bool:
     return getattr(_thread, "current", None) is not None
 
 
+def snapshot_random_streams() -> Callable[[], None]:
+    """Megatron's own, from which each tensor-parallel rank draws its dropout."""
+    streams = get_cuda_rng_tracker().get_states()
+    return lambda: get_cuda_rng_tracker().set_states(dict(streams))
+
+
 def checkpoint_layers(function: Callable[..., Any], *args: Any) -> Any:
     """`function` runs the stack's next layers."""
     current: _Pass = _thread.current
@@ -60,10 +66,10 @@ def checkpoint_layers(function: Callable[..., Any], *args: Any) -> Any:
 
     def snapshot() -> Callable[[], None]:
         """The tensor-parallel random streams, and the routers' running counts, on which a loss may depend."""
-        streams, counts = get_cuda_rng_tracker().get_states(), [counter.clone() for counter in counters]
+        restore_streams, counts = snapshot_random_streams(), [counter.clone() for counter in counters]
 
         def restore() -> None:
-            get_cuda_rng_tracker().set_states(dict(streams))
+            restore_streams()
             for counter, count in zip(counters, counts, strict=True):
                 counter.copy_(count)
 

@@ -21,9 +21,11 @@ from yunmo_megatron import Settings
 from yunmo_megatron.memory.chunked import recurrent_forward
 from yunmo_megatron.memory.scan import Tensors
 from yunmo_megatron.sequence import Documents, Segment, plan_segments
+from yunmo_patches.support.attention_segments import attention_segments
 from yunmo_patches.support.hooks import is_hooked
 from yunmo_patches.support.kda_mixer import obstacle_to_segments
 from yunmo_patches.support.packing import documents_of
+from yunmo_patches.support.recompute import snapshot_random_streams
 from yunmo_patches.support.turns import Turn, offering
 
 _ABSENT = IdentityOp, IdentityFuncOp
@@ -55,7 +57,7 @@ def by_segments(
             return out, turn.handed_on
 
         chunks = [slice(own.start, own.stop) for own in plan]
-        return recurrent_forward(nn.ModuleList(layers), [hidden], chunks, step), context
+        return recurrent_forward(nn.ModuleList(layers), [hidden], chunks, step, snapshot_random_streams), context
 
     return run
 
@@ -68,9 +70,7 @@ def _segments(mixer: Any, settings: Settings, packed: Any, tokens: int) -> list[
         gathered = tokens * (mixer.tp_group.size() if mixer.config.sequence_parallel else 1)
         return plan_segments((documents_of(packed) or Documents((0, gathered))).bounds, size) if size else []
     if isinstance(mixer, SelfAttention | MLASelfAttention) and attention and attention["segment_tokens"]:
-        documents = documents_of(packed)
-        plan = plan_segments(documents.bounds, attention["segment_tokens"], split_documents=False) if documents else []
-        return plan if len(plan) > 1 else []
+        return attention_segments(documents_of(packed), attention["segment_tokens"])
     return []
 
 

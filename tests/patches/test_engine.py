@@ -72,6 +72,31 @@ def test_recomputing_draws_the_same_dropout(start):
     assert_plain(start, HYBRID, ALL, common="--hidden-dropout 0.2 --attention-dropout 0.2")
 
 
+def drop_inside_the_mlp():
+    """As a sharded adapter does, from Megatron's own random stream."""
+    from megatron.core.tensor_parallel import get_cuda_rng_tracker
+    from megatron.core.transformer.mlp import MLP
+
+    def drop(_, args):
+        with get_cuda_rng_tracker().fork():
+            return torch.nn.functional.dropout(args[0], 0.3)
+
+    def hooked(self, *args, real=MLP.__init__, **kwargs):
+        real(self, *args, **kwargs)
+        self.linear_fc2.register_forward_pre_hook(drop)
+
+    MLP.__init__ = hooked
+
+
+def test_replayed_chunks_draw_the_same_dropout(start):
+    model = "--recipe tiny-dense"
+    kept, replayed = (
+        gradients(f"{model} {SMALL} {flags}", start(model), prepare=drop_inside_the_mlp)[1]
+        for flags in (f"{CHUNKS} {PLAIN}", SERIAL_CHUNKS)
+    )
+    assert_close(replayed, kept, 1e-5)
+
+
 def test_the_number_of_chunks_changes_between_steps_under_overlapped_reduction(start):
     varying = "--patch rotary-variable-seq --set rotary-variable-seq.lengths=1:96,2:16,3:64,4:96"
     common = f"--recipe tiny-dense --load {start('--recipe tiny-dense')} --finetune {SMALL} {varying} --train-iters 4"

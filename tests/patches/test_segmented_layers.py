@@ -67,6 +67,14 @@ def test_runs_and_gradients(tmp_path, start, short_documents, model, world, flag
         assert counts == {kind: count * 4 * 96 for kind, count in runs.items()}
 
 
+def test_a_rank_with_one_long_document_reduces_as_the_others_do(uneven_documents):
+    """Also without `compat`'s queue, which FSDP lacks. At this width two buckets are of one size: a swap is silent."""
+    common = f"--recipe tiny-dense --num-layers 1 --ffn-hidden-size 385 --data-path {uneven_documents} --train-iters 8"
+    common += " --dataloader-inter-document-masking --seq-length 96 --micro-batch-size 1 --global-batch-size 2"
+    overlapped = "--overlap-grad-reduce --ddp-bucket-size 30000 --set compat.ordered_buckets=false"
+    train(f"{common} {overlapped} --set attention-init.segment_tokens=50", 2).assert_losses_match(train(common), 1e-5)
+
+
 def go_around_the_patch():
     from megatron.core.ssm.gated_delta_net.kda import KimiDeltaAttention
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from yunmo_megatron.memory.checkpoint import Snapshot
 from yunmo_megatron.memory.gradients import WeightGradient
 from yunmo_megatron.memory.scan import Piece, Tensors, serial_scan
 
@@ -18,6 +19,7 @@ def chunked_forward(
     *,
     serial_backward: bool = True,
     forward: Callable[..., Tensor] | None = None,
+    snapshot: Snapshot | None = None,
 ) -> Tensor:
     """`module(*inputs)`, computed a chunk of the first dimension at a time. The result is shaped as `inputs[0]`.
 
@@ -27,6 +29,7 @@ def chunked_forward(
         chunks: Rows in a chunk, or the chunks themselves.
         serial_backward: Keep no activations, and replay each chunk in the backward pass, with the same dropout.
         forward: `forward(chunk, *inputs)`, which uses the module, to run in place of `module(*inputs)`.
+        snapshot: As for `checkpoint`: of any generators that the module draws from besides PyTorch's default ones.
     """
     first = inputs[0]
     assert first is not None
@@ -36,7 +39,7 @@ def chunked_forward(
         chunks = [slice(start, min(start + chunks, len(first))) for start in range(0, len(first) or 1, chunks)]
     run = forward or (lambda _, *parts: module(*parts))
     if serial_backward or not torch.is_grad_enabled():
-        return recurrent_forward(module, inputs, chunks, lambda chunk, _, *parts: (run(chunk, *parts), ()))
+        return recurrent_forward(module, inputs, chunks, lambda chunk, _, *parts: (run(chunk, *parts), ()), snapshot)
     caller = _Caller(module, run)
     sums = [WeightGradient(weight) for weight in caller.trained.values()]
     tokens = [_Lend.apply(own.weight, own) for own in sums]
@@ -51,7 +54,11 @@ def chunked_forward(
 
 
 def recurrent_forward(
-    module: nn.Module, inputs: Tensors, chunks: Sequence[slice], forward: Callable[..., tuple[Tensor, Tensors]]
+    module: nn.Module,
+    inputs: Tensors,
+    chunks: Sequence[slice],
+    forward: Callable[..., tuple[Tensor, Tensors]],
+    snapshot: Snapshot | None = None,
 ) -> Tensor:
     """The serial form of `chunked_forward`, for chunks that hand tensors on.
 
@@ -63,7 +70,7 @@ def recurrent_forward(
         out, handed_on = caller.with_weights(weights, chunk, carried, *parts)
         return [out], handed_on
 
-    pieces = [Piece([chunk] * len(inputs), [chunk], partial(step, chunk)) for chunk in chunks]
+    pieces = [Piece([chunk] * len(inputs), [chunk], partial(step, chunk), snapshot=snapshot) for chunk in chunks]
     return serial_scan(pieces, inputs, list(caller.trained.values()), [inputs[0].shape])[0]
 
 

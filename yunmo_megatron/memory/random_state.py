@@ -1,34 +1,29 @@
-"""The state of PyTorch's default generators, so that a replay draws the dropout masks of the first run."""
+"""The state of the random generators, so that a replay draws the dropout masks of the first run."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+
+from yunmo_megatron.memory.checkpoint import Snapshot
 
 
-@dataclass(frozen=True)
 class RandomState:
-    device: torch.device
-    host: Tensor
-    gpu: Tensor | None
+    """That of PyTorch's default generators, on the host and on `device`, and of any that `snapshot` records."""
 
-    @classmethod
-    def on(cls, device: torch.device) -> "RandomState":
-        readable = device.type == "cuda" and not torch.cuda.is_current_stream_capturing()
-        return cls(device, torch.get_rng_state(), torch.cuda.get_rng_state(device) if readable else None)
+    def __init__(self, device: torch.device, snapshot: Snapshot | None = None) -> None:
+        self.device, self.snapshot, self.restore_others = device, snapshot, snapshot() if snapshot else None
+        self.states = [torch.get_rng_state()]
+        if device.type == "cuda" and not torch.cuda.is_current_stream_capturing():
+            self.states.append(torch.cuda.get_rng_state(device))
 
-    def has_moved(self) -> bool:
-        """Whether anything has been drawn since."""
-        now = RandomState.on(self.device)
-        pairs = (self.host, now.host), (self.gpu, now.gpu)
-        return any(old is not None and new is not None and not torch.equal(old, new) for old, new in pairs)
+    def may_have_moved(self) -> bool:
+        return self.snapshot is not None or not all(map(torch.equal, self.states, RandomState(self.device).states))
 
     @contextmanager
     def rewound(self) -> Iterator[None]:
         """Draws inside repeat those that followed this state, and leave no trace."""
-        now = RandomState.on(self.device)
+        now = RandomState(self.device, self.snapshot)
         self._restore()
         try:
             yield
@@ -36,6 +31,8 @@ class RandomState:
             now._restore()
 
     def _restore(self) -> None:
-        torch.set_rng_state(self.host)
-        if self.gpu is not None:
-            torch.cuda.set_rng_state(self.gpu, self.device)
+        torch.set_rng_state(self.states[0])
+        for state in self.states[1:]:
+            torch.cuda.set_rng_state(state, self.device)
+        if self.restore_others:
+            self.restore_others()

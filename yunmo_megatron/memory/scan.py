@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from yunmo_megatron.memory.checkpoint import Snapshot
 from yunmo_megatron.memory.gradients import WeightGradient
 from yunmo_megatron.memory.random_state import RandomState
 
@@ -39,9 +40,11 @@ class Piece:
     writes: Sequence[Index]
     """Likewise for the outputs."""
     step: Callable[[Tensors, Tensors, Tensors], tuple[Tensors, Tensors]]
-    """`(inputs, carried, weights) -> (outputs, carried)`. A replay rewinds only PyTorch's default generators."""
+    """`(inputs, carried, weights) -> (outputs, carried)`. Its replay draws the same random numbers."""
     gradients: Callable[[Replay], Tensors] | None = None
     """In place of running `step` again: the gradients of the inputs, then of the weights, then of what was carried."""
+    snapshot: Snapshot | None = None
+    """Of any generators that `step` draws from besides PyTorch's default ones."""
 
 
 def serial_scan(
@@ -81,9 +84,9 @@ class _Scan(torch.autograd.Function):
         carried: Tensors = ()
         for piece in pieces:
             ctx.carries.append(carried)
-            random = None if piece.gradients else RandomState.on(inputs[0].device)
+            random = None if piece.gradients else RandomState(inputs[0].device, piece.snapshot)
             results, carried = piece.step(_select(inputs, piece.reads), carried, weights)
-            ctx.random_states.append(random if random and random.has_moved() else None)
+            ctx.random_states.append(random if random and random.may_have_moved() else None)
             for slot, (result, index) in enumerate(zip(results, piece.writes, strict=True)):
                 if index is not None:
                     if outputs[slot] is None:
