@@ -7,15 +7,15 @@ from functools import partial
 import pytest
 
 from tests.compare import assert_close
-from tests.patches.test_engine import ALL, HYBRID, PLAIN
+from tests.patches.test_engine import ALL, HYBRID, PLAIN, SEGMENTS, SERIAL_CHUNKS
 from tests.runs import PP, SMALL, TP, cached_gradients, gradients, train
 
-SEGMENTS = f"{ALL} --set attention-init.segment_tokens=100"
+TWICE, THRICE = {"kda": 2, "attention": 2}, {"kda": 3, "attention": 3}
 BIASED = "--recipe tiny-dense --num-layers 1 --normalization LayerNorm --set megatron.disable-bias-linear=false"
 SHARDED = "--overlap-grad-reduce --use-distributed-optimizer --overlap-param-gather"
 
 
-def count_tokens(path, hook=False):
+def count_tokens(path, hook):
     """Keeps the count of tokens that have gone through each kind of mixer."""
     from megatron.core.ssm.mlp_layer import MLPLayer
 
@@ -39,29 +39,27 @@ def count_tokens(path, hook=False):
 
 
 @pytest.mark.parametrize(
-    ("model", "world", "flags", "runs"),
+    ("model", "world", "flags", "hook", "runs"),
     [
-        pytest.param(HYBRID, 1, "", {"kda": 2, "attention": 2}, id="hybrid"),
-        pytest.param(
-            HYBRID, 1, "--set activation-checkpointing.by_segments=false", {"kda": 3, "attention": 3}, id="off"
-        ),
-        pytest.param(HYBRID, 1, "--set engine.recurrent_segment_tokens=256", {"kda": 2, "attention": 2}, id="one"),
-        pytest.param(HYBRID, 1, "hook", {"kda": 3, "attention": 3}, id="hooked"),
-        pytest.param(BIASED, 1, "--no-patch activation-offload", {"attention": 2}, id="dense"),
-        pytest.param(HYBRID, 4, f"{TP} 2 {SHARDED}", None, id="tp-dp"),
-        pytest.param(HYBRID, 2, f"{PP} 2 --set engine.feed_forward_serial_backward=false", None, id="pp"),
+        pytest.param(HYBRID, 1, ALL, False, TWICE, id="hybrid"),
+        pytest.param(HYBRID, 1, f"{ALL} --set activation-checkpointing.by_segments=false", False, THRICE, id="off"),
+        pytest.param(HYBRID, 1, f"{ALL} --set engine.recurrent_segment_tokens=256", False, TWICE, id="one"),
+        pytest.param(HYBRID, 1, ALL, True, THRICE, id="hooked"),
+        pytest.param(BIASED, 1, f"{SERIAL_CHUNKS} {SEGMENTS}", False, {"attention": 2}, id="dense"),
+        pytest.param(HYBRID, 4, f"{ALL} {TP} 2 {SHARDED}", False, None, id="tp-dp"),
+        pytest.param(HYBRID, 2, f"{ALL} {PP} 2 --set engine.feed_forward_serial_backward=false", False, None, id="pp"),
     ],
 )
-def test_runs_and_gradients(tmp_path, start, short_documents, model, world, flags, runs):
+def test_runs_and_gradients(tmp_path, start, short_documents, model, world, flags, hook, runs):
     common = f"{model} {SMALL} --data-path {short_documents} --dataloader-inter-document-masking"
-    engine = SEGMENTS.replace("--patch activation-offload", "") if model == BIASED else SEGMENTS
-    prepare = runs and partial(count_tokens, tmp_path / "counts", hook=flags == "hook")
-    run, actual = gradients(f"{common} {engine} {flags.replace('hook', '')}", start(model), world, prepare=prepare)
+    prepare = runs and partial(count_tokens, tmp_path / "counts", hook)
+    segmented = f"{common} {flags} --set attention-init.segment_tokens=100"
+    run, actual = gradients(segmented, start(model), world, prepare=prepare)
     expected_run, expected = cached_gradients(f"{common} {PLAIN}", start(model))
     run.assert_losses_match(expected_run, 1e-6)
     assert_close(actual, expected, 1e-5)
-    assert ("mixer and MLP by segments" in run.output) == (3 not in (runs or {}).values())
-    assert ("three times (hooks" in run.output) == (flags == "hook")
+    assert ("mixer and MLP by segments" in run.output) == (runs != THRICE)
+    assert ("three times (hooks" in run.output) == hook
     if runs:
         counts = json.loads((tmp_path / "counts").read_text())
         assert counts == {kind: count * 4 * 96 for kind, count in runs.items()}
