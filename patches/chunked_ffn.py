@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from yunmo_megatron import Patch, Settings
-from yunmo_patches import MEGATRON, MODEL, VALIDATE_ARGS
+from yunmo_patches import MEGATRON, MLP, MODEL, VALIDATE_ARGS
 from yunmo_patches.support.arguments import refuse, refuse_sharded_weights
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ def check_flags(arguments: dict[str, Any], settings: Settings) -> None:
     refuse(arguments["args"], settings, *patch.refuses)
 
 
-@patch.wrap("megatron.core.transformer.mlp:MLP.forward", proof=False)
+@patch.wrap(f"{MLP}.forward", proof=False)
 def run_by_chunks(
     original: Callable[..., Any],
     settings: Settings,

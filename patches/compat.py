@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from yunmo_megatron import ConfigError, Option, Patch, Settings
-from yunmo_patches import COMPLETE_CONFIG, FLA, MEGATRON, MODEL, VALIDATE_ARGS
+from yunmo_patches import COMPLETE_CONFIG, DATA_PARALLEL, FLA, MEGATRON, MODEL, VALIDATE_ARGS
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -188,11 +188,10 @@ _LINEAR = "megatron.core.tensor_parallel.layers:LinearWithGradAccumulationAndAsy
 patch.rewrite(f"{_LINEAR}.forward", "ctx.save_for_backward(input, weight)", after="ctx.parameter = weight", proof=False)
 patch.rewrite(f"{_LINEAR}.backward", "input, weight = ctx.saved_tensors", after="weight = ctx.parameter", proof=False)
 
-_WRAPPER = "megatron.core.distributed.distributed_data_parallel:DistributedDataParallel"
 _BUCKETS = "megatron.core.distributed.param_and_grad_buffer:_ParamAndGradBucketGroup"
 
 
-@patch.after(f"{_WRAPPER}.__init__", proof=False)
+@patch.after(f"{DATA_PARALLEL}.__init__", proof=False)
 def line_the_buckets_up(wrapper: Any, settings: Settings) -> None:
     from yunmo_patches.support.bucket_order import BucketQueue
 
@@ -200,7 +199,7 @@ def line_the_buckets_up(wrapper: Any, settings: Settings) -> None:
         wrapper.yunmo_queue = BucketQueue(wrapper)
 
 
-@patch.wrap(f"{_WRAPPER}.finish_grad_sync", proof=False)
+@patch.wrap(f"{DATA_PARALLEL}.finish_grad_sync", proof=False)
 def leave_no_full_bucket_waiting(
     original: Callable[..., None], settings: Settings, self: Any, force_all_reduce: bool = False
 ) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from yunmo_megatron import Option, Patch, Settings
-from yunmo_patches import ATTENTION, FLA, KDA, LIGER, MEGATRON, MODEL, VALIDATE_ARGS
+from yunmo_patches import ATTENTION, DATA_PARALLEL, FLA, KDA, LIGER, MEGATRON, MLP, MODEL, VALIDATE_ARGS
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -50,7 +50,7 @@ def notice_fsdp(arguments: dict[str, Any], settings: Settings) -> None:
     settings.state["fsdp"] = arguments["args"].use_megatron_fsdp or arguments["args"].use_torch_fsdp2
 
 
-@patch.after("megatron.core.distributed.distributed_data_parallel:DistributedDataParallel.__init__", proof=False)
+@patch.after(f"{DATA_PARALLEL}.__init__", proof=False)
 def mark_weights_whose_hooks_only_add(wrapper: Any, settings: Settings) -> None:
     """Unless it overlaps the reduction, this wrapper's hook has nothing to do for a gradient already added."""
     from megatron.core.transformer.moe.experts import SequentialMLP
@@ -147,7 +147,7 @@ def add_the_residual_gradient_in_the_norm(layer: Any, settings: Settings) -> Non
                 setattr(layer, f"_{name}_returns_residual", True)
 
 
-@patch.wrap("megatron.core.transformer.mlp:MLP.forward", proof=False)
+@patch.wrap(f"{MLP}.forward", proof=False)
 def activate_inside_the_products(
     original: Callable[..., Any],
     settings: Settings,

@@ -48,8 +48,8 @@ def attend_by_segments(
         return forward(layer, part, *args, **kwargs | {"packed_seq_params": own})
 
     if turn := take_turn(layer, documents):
-        return attend(slice(turn.segment.start, turn.segment.stop), hidden)
-    chunks = [slice(segment.start, segment.stop) for segment in segments]
+        return attend(turn.segment.rows, hidden)
+    chunks = [segment.rows for segment in segments]
     bias = layer.linear_proj.bias if layer.config.add_bias_linear else None
     out = chunked_forward(
         layer, [hidden], chunks, forward=lambda *own: attend(*own)[0], snapshot=snapshot_random_streams

@@ -56,7 +56,7 @@ def by_segments(
                 out, context = function(part, *others)
             return out, turn.handed_on
 
-        chunks = [slice(own.start, own.stop) for own in plan]
+        chunks = [own.rows for own in plan]
         return recurrent_forward(nn.ModuleList(layers), [hidden], chunks, step, snapshot_random_streams), context
 
     return run
@@ -75,7 +75,7 @@ def _segments(mixer: Any, settings: Settings, packed: Any, tokens: int) -> list[
 
 
 def _obstacle(mixer: Any, layers: list[Any], others: tuple[Any, ...]) -> str | None:
-    """All but the mixer must be known to treat each token by itself, and to draw no random numbers."""
+    """All but the mixer must be known to treat each token by itself. Dropout would draw other masks by segments."""
     config = mixer.config
     parts = [part for layer in layers for child in layer.children() if child is not mixer for part in child.modules()]
     for present, name in (

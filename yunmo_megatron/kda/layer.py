@@ -74,7 +74,7 @@ class KdaLayer:
 
         pieces = []
         for segment in plan_segments(whole.bounds, segment_tokens):
-            rows = slice(None), slice(segment.start, segment.stop)
+            rows = slice(None), segment.rows
             pieces.append(Piece([rows], [rows], partial(step, segment)))
         return serial_scan(pieces, [x], self.weights, [x.shape])[0]
 

@@ -132,7 +132,7 @@ def serial_chunk_kda(
 
     pieces, direct = [], direct_gradients_for(q, k, v)
     for segment in plan_segments(documents.bounds, segment_size):
-        rows = slice(None), slice(segment.start, segment.stop)
+        rows = slice(None), segment.rows
         states = slice(batch * segment.documents.start, batch * segment.documents.stop)
         writes = [rows, None if segment.pauses else states][: 1 + output_final_state]
         reads = [rows] * 5 + [None if segment.resumes else states]

@@ -77,16 +77,15 @@ class _Scan(torch.autograd.Function):
         inputs, weights = tensors[:count], tensors[count:]
         device = inputs[0].device.type
         ctx.autocast = device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
-        ctx.pieces, ctx.keeper, ctx.weights, ctx.carries = pieces, keeper, weights, []
-        ctx.random_states = []
+        ctx.keeper, ctx.weights, ctx.steps = keeper, weights, []
         ctx.set_materialize_grads(False)
         outputs: list[Any] = [None] * len(shapes)
         carried: Tensors = ()
         for piece in pieces:
-            ctx.carries.append(carried)
             random = None if piece.gradients else RandomState(inputs[0].device, piece.snapshot)
-            results, carried = piece.step(_select(inputs, piece.reads), carried, weights)
-            ctx.random_states.append(random if random and random.may_have_moved() else None)
+            results, handed_on = piece.step(_select(inputs, piece.reads), carried, weights)
+            ctx.steps.append((piece, carried, random if random and random.may_have_moved() else None))
+            carried = handed_on
             for slot, (result, index) in enumerate(zip(results, piece.writes, strict=True)):
                 if index is not None:
                     if outputs[slot] is None:
@@ -105,7 +104,7 @@ class _Scan(torch.autograd.Function):
         ]
         weights = [own.stand_in() if own else weight for own, weight in zip(sums, ctx.weights, strict=True)]
         dcarried: Tensors = ()
-        for piece, carried, random in reversed(list(zip(ctx.pieces, ctx.carries, ctx.random_states, strict=True))):
+        for piece, carried, random in reversed(ctx.steps):
             parts = [_leaf(x, needed) for x, needed in zip(_select(inputs, piece.reads), wanted, strict=False)]
             carried = [_leaf(state, True) for state in carried]
             destinations = _select(dinputs, piece.reads)

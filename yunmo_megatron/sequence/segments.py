@@ -18,6 +18,10 @@ class Segment:
     pauses: bool = False
     """The next segment takes over from it."""
 
+    @property
+    def rows(self) -> slice:
+        return slice(self.start, self.stop)
+
 
 def plan_segments(bounds: Sequence[int], segment_tokens: int, *, split_documents: bool = True) -> list[Segment]:
     """Cover documents with as few segments of at most `segment_tokens` as a pass from the left gives.
