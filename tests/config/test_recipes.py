@@ -11,7 +11,7 @@ from yunmo_megatron import ConfigError
 from yunmo_megatron.cli import main
 from yunmo_megatron.config.parsing import load_yaml
 from yunmo_megatron.config.recipe import built_in_recipes, load_recipe
-from yunmo_megatron.training.flags import TABLE, describe_parser
+from yunmo_megatron.training.flags import TABLE, Review, describe_parser
 
 CLEAN = """\
 extends: tiny
@@ -136,4 +136,8 @@ def flags_of_the_parser():
 
 
 def test_the_table_of_flags_is_that_of_the_installed_parser():
-    assert json.loads(TABLE.read_text())["flags"] == in_a_process(flags_of_the_parser)
+    parser_columns = {
+        flag: {column: value for column, value in entry.items() if column not in Review.__annotations__}
+        for flag, entry in json.loads(TABLE.read_text())["flags"].items()
+    }
+    assert parser_columns == in_a_process(flags_of_the_parser)

@@ -1,6 +1,7 @@
 """Megatron's flags, checked against a table of them, since its own parser takes many seconds to import.
 
-`scripts/update_megatron_flags.py` writes the table, and a test holds it to the installed parser.
+Each line of the table has the columns that `scripts/update_megatron_flags.py` takes from the parser, and those of a
+`Review`, which are written by hand. A test holds the former to the installed parser.
 """
 
 import functools
@@ -9,13 +10,45 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Mapping
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, TypedDict, cast
 
 from yunmo_megatron.errors import ConfigError, suggest
 
 TABLE = Path(__file__).with_name("megatron_flags.json")
 Flags = dict[str, Any]
 """A flag's name to True for a switch, else to its value or list of values."""
+BearsOn = Literal["model", "training", "execution", "nothing"]
+Status = Literal["works", "needs_te", "no_effect", "refused"]
+
+
+class Review(TypedDict, total=False):
+    """What a flag does under Yunmo, found by reading where Megatron uses it.
+
+    A condition is `name` (that flag is set, and not to its default), `name=value`, or several of these joined by
+    `|`, of which one has to hold.
+    """
+
+    bears_on: BearsOn
+    """The function that the weights compute, how they learn, only how the run executes, or nothing in `yunmo train`."""
+    status: Status
+    why: str
+    """For every status but "works": the reason and the remedy, as whole sentences for a user."""
+    except_on_te: bool
+    """The status "no_effect" holds on our layers only; on Transformer Engine's the flag works."""
+    except_in_script: bool
+    """`status` and `only_with` hold for `yunmo train` only; a script under `yunmo run` may well use the flag."""
+    requires: list[str]
+    """Conditions that all have to hold, or Megatron stops."""
+    conflicts: list[str]
+    """Conditions on each of which Megatron stops."""
+    only_with: list[str]
+    """Conditions of which one has to hold, or the flag is idle: it gets a notice, and needs no GPU or package."""
+    needs_gpu: bool
+    needs_package: str | None
+    """The name that Megatron imports."""
+    when: dict[str, "Review"]
+    """Columns that take the place of the above under a condition, often on the flag's own value. The last wins."""
+
 
 _HINTS = {
     "tp-2d": "Megatron has no 2D tensor parallelism. For long sequences, combine --tensor-model-parallel-size "
@@ -29,7 +62,7 @@ _HINTS["tp-x"] = _HINTS["tp-y"] = _HINTS["tp-2d"]
 
 
 def describe_parser(parser: ArgumentParser) -> dict[str, dict[str, Any]]:
-    """The table's content, from Megatron's parser."""
+    """The columns of the table that come from Megatron's parser."""
 
     def plain(value: Any) -> bool:
         return all(map(plain, value)) if isinstance(value, list) else type(value) in (bool, int, float, str)
@@ -59,6 +92,12 @@ def _stored() -> dict[str, Any]:
 
 def is_megatron_flag(flag: str) -> bool:
     return flag in _stored()["flags"]
+
+
+def review_of(flag: str) -> Review:
+    """The reviewed columns of a flag's line; none for a flag that the table lacks."""
+    entry = _stored()["flags"].get(flag, {})
+    return cast(Review, {column: value for column, value in entry.items() if column in Review.__annotations__})
 
 
 def refuse_hinted(flag: str) -> None:

@@ -1,0 +1,1 @@
+"""What a run will do, worked out from its settings before torch or Megatron is imported."""
