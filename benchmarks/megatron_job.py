@@ -15,8 +15,8 @@ from megatron.training.callbacks import Callback, CallbackContext
 from benchmarks.jobs import Job, Result
 from yunmo_megatron.cli.parser import parse_command_line
 from yunmo_megatron.cli.training import launch_options, recipe_layers, training_plan
+from yunmo_megatron.planning.footprint import estimate
 from yunmo_megatron.training import launch
-from yunmo_megatron.training.footprint import estimate
 from yunmo_megatron.training.metrics import read_metrics
 
 

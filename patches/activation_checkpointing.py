@@ -40,8 +40,8 @@ def ask_for_full_recompute(arguments: dict[str, Any], settings: Settings) -> Non
 
 @patch.wrap(f"{_RECOMPUTE}.recompute:checkpointed_forward", proof=False)
 def keep_the_last_layers(original: Callable[..., Any], settings: Settings, self: Any, *args: Any, **kwargs: Any) -> Any:
-    from yunmo_patches.support.recompute import running
-    from yunmo_patches.support.segmented_layers import by_segments
+    from yunmo_patches.mcore.memory.recompute import running
+    from yunmo_patches.mcore.memory.segmented_layers import by_segments
 
     with running(
         self, settings.options["keep_layers"], partial(by_segments, settings, kwargs.get("packed_seq_params"))
@@ -60,7 +60,7 @@ def checkpoint_non_reentrantly(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    from yunmo_patches.support.recompute import checkpoint_layers, in_a_stack
+    from yunmo_patches.mcore.memory.recompute import checkpoint_layers, in_a_stack
 
     if not in_a_stack():
         return original(function, config, tp_group, *args, **kwargs)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from yunmo_megatron import ConfigError, Option, Patch, Settings
 from yunmo_patches import APPLY_ROTARY, ATTENTION, MEGATRON, MLA, MODEL, VALIDATE_ARGS
-from yunmo_patches.support.arguments import refuse
+from yunmo_patches.mcore.arguments import refuse
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -55,14 +55,14 @@ def build_no_mask(arguments: dict[str, Any], settings: Settings) -> None:
 @patch.before(f"{MLA}.__init__", "submodules", "config")
 def swap_the_core_attention(arguments: dict[str, Any], settings: Settings) -> None:
     """Before the constructor, since the local core refuses context parallelism inside it."""
-    from yunmo_patches.support.core_attention import with_fused_core
+    from yunmo_patches.mcore.attention.core import with_fused_core
 
     arguments["submodules"] = with_fused_core(arguments["submodules"], arguments["config"], settings)
 
 
 @patch.after(f"{_MLA_MODULE}:MLASelfAttention.__init__")
 def give_mla_its_geometry(mla: Any, settings: Settings) -> None:
-    from yunmo_patches.support.mla import drop_rotary, normalize_latents
+    from yunmo_patches.mcore.attention.mla import drop_rotary, normalize_latents
 
     skipped = mla.config.no_rope_freq and mla.config.no_rope_freq[mla.layer_number - 1]
     if skipped or not settings.model.mla_rotary:
@@ -87,7 +87,7 @@ def leave_packed_values_unpadded(
     value: Tensor,
     packed_seq_params: Any,
 ) -> Any:
-    from yunmo_patches.support.core_attention import CoreAttention
+    from yunmo_patches.mcore.attention.core import CoreAttention
 
     ours = isinstance(parallel_attention.core_attention, CoreAttention)
     return original(parallel_attention, query, value, None if ours else packed_seq_params)
@@ -100,6 +100,6 @@ def take_documents_by_segments(
 ) -> Any:
     if not settings.options["segment_tokens"] or kwargs.get("packed_seq_params") is None:
         return original(self, hidden_states, *args, **kwargs)
-    from yunmo_patches.support.attention_segments import attend_by_segments
+    from yunmo_patches.mcore.attention.segments import attend_by_segments
 
     return attend_by_segments(original, self, hidden_states, settings.options["segment_tokens"], args, kwargs)

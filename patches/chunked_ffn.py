@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from yunmo_megatron import Patch, Settings
 from yunmo_patches import MEGATRON, MLP, MODEL, VALIDATE_ARGS
-from yunmo_patches.support.arguments import refuse, refuse_sharded_weights
+from yunmo_patches.mcore.arguments import refuse, refuse_sharded_weights
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -44,7 +44,7 @@ def run_by_chunks(
     from megatron.core.utils import ensure_params_ready
 
     from yunmo_megatron.memory import chunked_forward
-    from yunmo_patches.support.recompute import snapshot_random_streams
+    from yunmo_patches.mcore.memory.recompute import snapshot_random_streams
 
     gathered = self.tp_group.size() if self.config.sequence_parallel and per_token_scale is None else 1
     rows = max(1, settings.engine.feed_forward_chunk_tokens // (hidden_states.shape[1:-1].numel() * gathered))

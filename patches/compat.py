@@ -55,7 +55,7 @@ def warm_up_on_spare_random_numbers(
 
 @patch.before(VALIDATE_ARGS, "args")
 def switch_off_what_is_not_installed(arguments: dict[str, Any], settings: Settings) -> None:
-    from yunmo_patches.support.without_te import fit_arguments
+    from yunmo_patches.mcore.platform.libraries import fit_arguments
 
     fit_arguments(arguments["args"], settings)
 
@@ -73,7 +73,7 @@ def complete_the_config(arguments: dict[str, Any], settings: Settings) -> None:
 
 @patch.wrap("megatron.training.models.hybrid:resolve_hybrid_stack_spec")
 def build_hybrids_from_local_layers(original: Callable[..., Any], settings: Settings, model_config: Any) -> Any:
-    from yunmo_patches.support.hybrid_spec import local_hybrid_spec
+    from yunmo_patches.mcore.hybrid_spec import local_hybrid_spec
 
     if model_config.hybrid_stack_spec is None and model_config.transformer.transformer_impl == "local":
         return local_hybrid_spec(model_config)
@@ -160,7 +160,7 @@ def keep_padding_out_of_the_softmax(
     **kwargs: Any,
 ) -> Any:
     """The vocabulary is padded to a multiple of 128 x TP, so the loss would depend on the layout."""
-    from yunmo_patches.support.loss import mask_padded_logits
+    from yunmo_patches.mcore.loss import mask_padded_logits
 
     return original(self, labels, mask_padded_logits(self, logits), *args, **kwargs)
 
@@ -193,7 +193,7 @@ _BUCKETS = "megatron.core.distributed.param_and_grad_buffer:_ParamAndGradBucketG
 
 @patch.after(f"{DATA_PARALLEL}.__init__", proof=False)
 def line_the_buckets_up(wrapper: Any, settings: Settings) -> None:
-    from yunmo_patches.support.bucket_order import BucketQueue
+    from yunmo_patches.mcore.bucket_order import BucketQueue
 
     if wrapper.ddp_config.overlap_grad_reduce and settings.options["ordered_buckets"]:
         wrapper.yunmo_queue = BucketQueue(wrapper)

@@ -22,7 +22,7 @@ def _redirect(target: str, name: str) -> None:
     patch.assign(target)(lambda original, settings: getattr(import_module(_DEVICE), name)(original))
 
 
-_DEVICE = "yunmo_patches.support.cpu_device"
+_DEVICE = "yunmo_patches.mcore.platform.cpu_device"
 for _name in ("empty", "zeros", "ones", "full", "tensor", "as_tensor", "arange", "rand", "randn", "randint", "eye"):
     _redirect(f"torch:{_name}", "on_cpu")
 for _name in ("empty_like", "zeros_like", "Tensor.new_empty", "Tensor.new_zeros"):

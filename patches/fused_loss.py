@@ -7,7 +7,7 @@ from typing import Any
 
 from yunmo_megatron import Option, Patch, Settings
 from yunmo_patches import LIGER, MEGATRON, MODEL, VALIDATE_ARGS
-from yunmo_patches.support.arguments import refuse, refuse_sharded_weights
+from yunmo_patches.mcore.arguments import refuse, refuse_sharded_weights
 
 patch = Patch(
     "fused-loss",
@@ -45,7 +45,7 @@ def check_flags(arguments: dict[str, Any], settings: Settings) -> None:
 @patch.before("megatron.core.models.hybrid.hybrid_model:HybridModel.forward", *_PARAMETERS, proof=False)
 def supply_the_output_processor(arguments: dict[str, Any], settings: Settings) -> None:
     """A call without labels wants logits, and a script's own processor stays."""
-    from yunmo_patches.support.loss import fused_loss
+    from yunmo_patches.mcore.loss import fused_loss
 
     if arguments["labels"] is not None and arguments["output_processor"] is None:
         arguments["output_processor"] = partial(fused_loss, arguments["self"], settings)

@@ -32,7 +32,7 @@ _MOE = "megatron.core.transformer.moe"
 # With this in the place of apex's extension, Megatron's linear layers and embedding add to the fp32 buffer.
 patch.alias(
     "fused_weight_gradient_mlp_cuda",
-    "yunmo_patches.support.weight_gradient",
+    "yunmo_patches.mcore.platform.weight_gradient",
     importers=["megatron.core.tensor_parallel.layers"],
 )
 
@@ -86,7 +86,7 @@ def rotate_in_one_kernel(
     proof=False,
 )
 def rotates_while_splitting(settings: Settings, layer: Any, tables: Any, inference: Any, packing: Any) -> bool:
-    from yunmo_patches.support.rotary import has_plain_rotary
+    from yunmo_patches.mcore.attention.rotary import has_plain_rotary
 
     plain_call = inference is None and packing is None and "rotary-variable-seq" not in settings.patches
     return plain_call and has_plain_rotary(layer, tables)
@@ -158,7 +158,7 @@ def activate_inside_the_products(
 ) -> Any:
     from megatron.core.utils import ensure_params_ready
 
-    from yunmo_patches.support.mlp import obstacle_to_products
+    from yunmo_patches.mcore.feed_forward.swiglu import obstacle_to_products
 
     if per_token_scale is not None or hidden_states.numel() == 0:  # a routed expert
         return original(self, hidden_states, per_token_scale, **kwargs)
@@ -182,7 +182,7 @@ def run_experts_together(
     tokens_per_expert: Tensor,
     permuted_probs: Tensor,
 ) -> Any:
-    from yunmo_patches.support.experts import obstacle, run_grouped
+    from yunmo_patches.mcore.feed_forward.experts import obstacle, run_grouped
 
     reason = obstacle(self, settings)
     settings.note(f"experts one by one ({reason})" if reason else "grouped experts")
@@ -216,7 +216,7 @@ def combine(settings: Settings, outputs: Tensor, index: Tensor, tokens: int) -> 
 def run_kda_without_copies(
     original: Callable[..., Any], settings: Settings, self: Any, hidden_states: Tensor, *args: Any, **kwargs: Any
 ) -> Any:
-    from yunmo_patches.support.kda_mixer import obstacle, run_mixer
+    from yunmo_patches.mcore.kda import obstacle, run_mixer
 
     adds_to_buffers = self.config.gradient_accumulation_fusion and not settings.state.get("fsdp")
     if obstacle(self) or self.pg_collection.cp.size() > 1 or not adds_to_buffers:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from yunmo_megatron import Option, Patch, Settings
 from yunmo_patches import FLA, KDA, MEGATRON, MODEL, VALIDATE_ARGS
-from yunmo_patches.support.arguments import refuse_sharded_weights
+from yunmo_patches.mcore.arguments import refuse_sharded_weights
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -53,7 +53,7 @@ def check_flags(arguments: dict[str, Any], settings: Settings) -> None:
 @patch.after(f"{KDA}.__init__", proof=False)
 def attach_serial_engine(mixer: nn.Module, settings: Settings) -> None:
     from yunmo_megatron.kda import configure_kda_mixer_runtime
-    from yunmo_patches.support.kda_mixer import obstacle_to_segments
+    from yunmo_patches.mcore.kda import obstacle_to_segments
 
     configure_kda_mixer_runtime(mixer, settings.engine)
     reason = obstacle_to_segments(mixer, settings.options)
@@ -65,7 +65,7 @@ def attach_serial_engine(mixer: nn.Module, settings: Settings) -> None:
 def run_the_whole_layer_by_segments(
     original: Callable[..., Any], settings: Settings, self: Any, hidden_states: Tensor, *args: Any, **kwargs: Any
 ) -> Any:
-    from yunmo_patches.support.kda_mixer import by_segments, obstacle_to_segments, run_mixer
+    from yunmo_patches.mcore.kda import by_segments, obstacle_to_segments, run_mixer
 
     if not self._yunmo_kda_training_engine["segment_size"] or obstacle_to_segments(self, settings.options):
         return original(self, hidden_states, *args, **kwargs)

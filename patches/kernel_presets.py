@@ -25,7 +25,7 @@ _AUTOTUNER = "triton.runtime.autotuner:Autotuner"
 
 @patch.setup
 def load_presets(settings: Settings) -> Iterator[None]:
-    from yunmo_patches.support.presets import find_presets
+    from yunmo_patches.mcore.platform.presets import find_presets
 
     source, kernels = ("retuning", {}) if settings.options["retune"] else find_presets(settings.options["file"])
     settings.state.update(kernels=kernels, autotuned={})
@@ -35,7 +35,7 @@ def load_presets(settings: Settings) -> Iterator[None]:
 
 @patch.wrap(f"{_AUTOTUNER}.prune_configs", proof=False)
 def offer_only_the_preset(original: Callable[..., Any], settings: Settings, self: Any, kwargs: dict[str, Any]) -> Any:
-    from yunmo_patches.support.presets import nearest_config
+    from yunmo_patches.mcore.platform.presets import nearest_config
 
     name, offered = self.base_fn.__name__, original(self, kwargs)
     if not self.base_fn.__module__.startswith("fla."):

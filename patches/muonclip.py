@@ -47,7 +47,7 @@ def register_the_optimizer(settings: Settings) -> Iterator[None]:
     """As an emerging optimizer it gets Megatron's master weights and layer-wise data-parallel split."""
     from megatron.core.optimizer.emerging_optimizers import _EMERGING_OPTIMIZERS
 
-    from yunmo_patches.support.muon import optimizer_entry
+    from yunmo_patches.mcore.optimizer.muon import optimizer_entry
 
     _EMERGING_OPTIMIZERS["muonclip"] = optimizer_entry(settings)
     try:
@@ -58,14 +58,14 @@ def register_the_optimizer(settings: Settings) -> Iterator[None]:
 
 @patch.before(VALIDATE_ARGS, "args", proof=False)
 def take_over_the_optimizer_flags(arguments: dict[str, Any], settings: Settings) -> None:
-    from yunmo_patches.support.muon_arguments import fit_arguments
+    from yunmo_patches.checks.muon_flags import fit_arguments
 
     fit_arguments(arguments["args"], settings, patch)
 
 
 @patch.before("megatron.core.optimizer.layer_wise_optimizer:tag_params_for_buffer_routing", "model_chunks", proof=False)
 def mark_weights_before_they_get_buffers(arguments: dict[str, Any], settings: Settings) -> None:
-    from yunmo_patches.support.muon import mark_adamw_weights
+    from yunmo_patches.mcore.optimizer.muon import mark_adamw_weights
 
     mark_adamw_weights(arguments["model_chunks"])
 
@@ -74,8 +74,8 @@ def mark_weights_before_they_get_buffers(arguments: dict[str, Any], settings: Se
 def build_muonclip(
     original: Callable[..., Any], settings: Settings, config: Any, model_chunks: list[Any], *args: Any, **kwargs: Any
 ) -> Any:
-    from yunmo_patches.support.head_clip import HeadClip
-    from yunmo_patches.support.muon import mark_adamw_weights
+    from yunmo_patches.mcore.optimizer.head_clip import HeadClip
+    from yunmo_patches.mcore.optimizer.muon import mark_adamw_weights
 
     config.optimizer = "muonclip"
     mark_adamw_weights(model_chunks)

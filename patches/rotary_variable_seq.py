@@ -42,7 +42,7 @@ def fit_table(
     longest: int | None,
 ) -> tuple[Tensor, int | None]:
     """Given a longer table, stock fails on plain input, and silently takes the wrong rows on packed input."""
-    from yunmo_patches.support.rotary import fit_packed_table, fit_plain_table
+    from yunmo_patches.mcore.attention.rotary import fit_packed_table, fit_plain_table
 
     if config.mrope_section is not None:  # its table has a row for each token, not for each position
         return table, longest

@@ -43,7 +43,7 @@ patch = Patch(
 
 @patch.before(VALIDATE_ARGS, "args", proof=False)
 def ask_for_process_groups(arguments: dict[str, Any], settings: Settings) -> None:
-    from yunmo_patches.support.context_parallel import fit_arguments
+    from yunmo_patches.mcore.attention.context_parallel import fit_arguments
 
     fit_arguments(arguments["args"], settings)
 
@@ -51,7 +51,7 @@ def ask_for_process_groups(arguments: dict[str, Any], settings: Settings) -> Non
 @patch.after(f"{ATTENTION}.__init__", proof=False)
 @patch.after(f"{MLA}.__init__", proof=False)
 def wrap_the_core_attention(attention: Any, settings: Settings) -> None:
-    from yunmo_patches.support.context_parallel import spread_core_attention
+    from yunmo_patches.mcore.attention.context_parallel import spread_core_attention
 
     spread_core_attention(attention, settings)
 
@@ -69,7 +69,7 @@ def rotate_by_explicit_positions(
 ) -> Tensor:
     """Stock assumes that each document is zigzagged by itself. `train` zigzags the whole sample."""
     from yunmo_megatron.sequence import Documents
-    from yunmo_patches.support.rotary import rows_for_sample_shard
+    from yunmo_patches.mcore.attention.rotary import rows_for_sample_shard
 
     if cu_seqlens is None or config.context_parallel_size == 1 or not freqs.shape[-1]:
         return original(t, freqs, config, cu_seqlens, *args, **kwargs)
@@ -93,7 +93,7 @@ def spread_kda(
     original: Callable[..., Any], settings: Settings, self: Any, hidden_states: Tensor, *args: Any, **kwargs: Any
 ) -> Any:
     from yunmo_megatron.kda import context_parallel
-    from yunmo_patches.support.kda_mixer import run_mixer
+    from yunmo_patches.mcore.kda import run_mixer
 
     group = self.pg_collection.cp
     if group.size() == 1:

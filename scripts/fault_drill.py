@@ -21,7 +21,7 @@ from pathlib import Path
 
 import psutil
 
-from yunmo_megatron.training.checkpoints import SAVING, latest_checkpoint
+from yunmo_megatron.checkpoints.files import SAVING, latest_checkpoint
 from yunmo_megatron.training.metrics import read_metrics
 
 SCRIPTS = Path(__file__).resolve().parent

@@ -24,8 +24,8 @@ with warnings.catch_warnings(record=True):
 
     for patch in (*Catalog.installed(), *hooks.PATCHES):
         check(patch)  # imports every target
-    for package in ("yunmo_patches.support", "yunmo_megatron.training", "yunmo_megatron.cli"):
-        for module in pkgutil.iter_modules(importlib.import_module(package).__path__, f"{package}."):
+    for package in ("yunmo_patches.mcore", "yunmo_megatron.training", "yunmo_megatron.cli"):
+        for module in pkgutil.walk_packages(importlib.import_module(package).__path__, f"{package}."):
             importlib.import_module(module.name)
     importlib.import_module("megatron.core.tokenizers.text.libraries")
     megatron.training.arguments.add_megatron_arguments(argparse.ArgumentParser())

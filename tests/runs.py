@@ -12,9 +12,9 @@ from pathlib import Path
 import pytest
 
 from tests.ranks import launch
+from yunmo_megatron.checkpoints.files import latest_checkpoint
 from yunmo_megatron.cli import main
 from yunmo_megatron.hub.checkpoint_files import CheckpointReader
-from yunmo_megatron.training.checkpoints import latest_checkpoint
 from yunmo_megatron.training.metrics import read_metrics
 
 SMALL = "--seq-length 96 --micro-batch-size 2 --global-batch-size 4"

@@ -1,8 +1,11 @@
 """Named, checked patches for an unmodified megatron-core. Importing this package patches nothing."""
 
+import sys
+
 from yunmo_megatron.api import apply
 from yunmo_megatron.config.engine import TRAINING_ENGINE_CONFIG_FIELDS, TrainingEngineConfig
 from yunmo_megatron.errors import ConfigError, DriftError, PatchError, RankMismatchError, YunmoError
+from yunmo_megatron.moved import MovedModuleFinder
 from yunmo_megatron.registry import Handle, Option, Patch, Settings
 
 __all__ = [
@@ -19,3 +22,5 @@ __all__ = [
     "YunmoError",
     "apply",
 ]
+
+sys.meta_path.insert(0, MovedModuleFinder())

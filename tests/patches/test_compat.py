@@ -126,7 +126,7 @@ def fuse_weight_gradients(repair=None):
 
     fusing = Patch("fusing", "Adds weight gradients straight to the buffer")
     importers = ["megatron.core.tensor_parallel.layers"]
-    fusing.alias("fused_weight_gradient_mlp_cuda", "yunmo_patches.support.weight_gradient", importers=importers)
+    fusing.alias("fused_weight_gradient_mlp_cuda", "yunmo_patches.mcore.platform.weight_gradient", importers=importers)
     apply([fusing], defaults=False)
     if repair:
         take_out(repair)

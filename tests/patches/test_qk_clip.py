@@ -19,7 +19,7 @@ FROZEN = "--lr 0 --weight-decay 0 --finetune --train-iters 1"
 
 
 def record_logits(path):
-    from yunmo_patches.support.core_attention import CoreAttention
+    from yunmo_patches.mcore.attention.core import CoreAttention
 
     def observe(module, args):
         if isinstance(module, CoreAttention):

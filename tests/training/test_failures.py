@@ -11,7 +11,7 @@ import torch
 
 from tests.runs import SMALL, train
 from tests.training.test_resume import assert_identical
-from yunmo_megatron.training.checkpoints import latest_checkpoint
+from yunmo_megatron.checkpoints.files import latest_checkpoint
 
 COMMAND = f"--recipe tiny-dense --num-layers 1 {SMALL} --patch muonclip --train-iters 4 --save-interval 1"
 

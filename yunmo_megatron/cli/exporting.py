@@ -7,19 +7,19 @@ from typing import Any
 
 import torch
 
+from yunmo_megatron.checkpoints import files as checkpoints
 from yunmo_megatron.config import ModelGeometry
 from yunmo_megatron.config.files import whole_folder
 from yunmo_megatron.data.tokenizers import Tokenizer, load_tokenizer
 from yunmo_megatron.errors import ConfigError
 from yunmo_megatron.hub.to_config import config_of
 from yunmo_megatron.hub.weights import export_weights
+from yunmo_megatron.model.geometry import Geometry
+from yunmo_megatron.planning.plan import manifest_of_recipe
 from yunmo_megatron.registry import Catalog
 from yunmo_megatron.registry.catalog import OUR_DISTRIBUTION
-from yunmo_megatron.training import checkpoints
 from yunmo_megatron.training.flag_kinds import kind_of_flag
 from yunmo_megatron.training.flags import all_values, default_of, to_namespace
-from yunmo_megatron.training.geometry import Geometry
-from yunmo_megatron.training.plan import manifest_of_recipe
 
 _SPECIAL_TOKENS = "bos_token_id", "eos_token_id", "pad_token_id"
 

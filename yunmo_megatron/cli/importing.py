@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import yaml
 
+from yunmo_megatron.checkpoints import files as checkpoints
 from yunmo_megatron.config import ModelGeometry
 from yunmo_megatron.config.files import whole_folder
 from yunmo_megatron.config.recipe import RECIPE_FORMAT
@@ -16,10 +17,9 @@ from yunmo_megatron.errors import ConfigError
 from yunmo_megatron.hub.from_config import sections_of
 from yunmo_megatron.hub.model_files import TensorFiles, fetch, read_config
 from yunmo_megatron.hub.weights import import_weights
-from yunmo_megatron.training import checkpoints
+from yunmo_megatron.model.geometry import Geometry
+from yunmo_megatron.planning.plan import manifest_of_recipe
 from yunmo_megatron.training.flags import to_namespace
-from yunmo_megatron.training.geometry import Geometry
-from yunmo_megatron.training.plan import manifest_of_recipe
 
 _TOKENIZER_FILES = "tokenizer.json", "tokenizer.model", "vocab.json", "tiktoken.model"
 _CPU_UP_TO_PARAMETERS = 200_000_000

@@ -9,18 +9,18 @@ from typing import Any
 from yunmo_megatron.api import visible_device
 from yunmo_megatron.cli.training import recipe_layers
 from yunmo_megatron.errors import ConfigError
+from yunmo_megatron.planning.dataset import choose_data
+from yunmo_megatron.planning.defaults import check_plan, choose_flags, geometry_of
+from yunmo_megatron.planning.footprint import estimate
+from yunmo_megatron.planning.layout import Layout
+from yunmo_megatron.planning.plan import Plan, make_plan
+from yunmo_megatron.planning.remedies import remedies
+from yunmo_megatron.planning.traffic import traffic_gib
 from yunmo_megatron.registry.manifest import build_manifest
 from yunmo_megatron.registry.patch import Device
-from yunmo_megatron.training.dataset import choose_data
-from yunmo_megatron.training.defaults import check_plan, choose_flags, geometry_of
 from yunmo_megatron.training.display import make_console, patch_table
 from yunmo_megatron.training.flags import to_argv
-from yunmo_megatron.training.footprint import estimate
-from yunmo_megatron.training.layout import Layout
 from yunmo_megatron.training.meeting import world_size
-from yunmo_megatron.training.plan import Plan, make_plan
-from yunmo_megatron.training.remedies import remedies
-from yunmo_megatron.training.traffic import traffic_gib
 
 PLAN_FORMAT = "yunmo-plan-v1"
 

@@ -8,12 +8,12 @@ from dataclasses import replace
 from yunmo_megatron.api import visible_device
 from yunmo_megatron.config.recipe import Recipe, command_line_recipe, load_recipe
 from yunmo_megatron.errors import ConfigError
+from yunmo_megatron.planning.defaults import check_plan
+from yunmo_megatron.planning.plan import Plan, make_plan, own_flags
 from yunmo_megatron.registry import Catalog
 from yunmo_megatron.training import launch
-from yunmo_megatron.training.defaults import check_plan
 from yunmo_megatron.training.flags import refuse_hinted
 from yunmo_megatron.training.meeting import world_size
-from yunmo_megatron.training.plan import Plan, make_plan, own_flags
 from yunmo_megatron.training.tuning import keep_tuned
 
 

@@ -5,9 +5,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from yunmo_megatron.errors import ConfigError, YunmoError
+from yunmo_megatron.planning.plan import Plan
+from yunmo_megatron.planning.remedies import remedies
 from yunmo_megatron.training.meeting import world_size
-from yunmo_megatron.training.plan import Plan
-from yunmo_megatron.training.remedies import remedies
 
 
 def describe_failure(error: BaseException, plan: Plan, rank: int, log: Path | None) -> tuple[str, int]:

@@ -8,10 +8,10 @@ from typing import Any
 import torch.distributed as dist
 from megatron.training.callbacks import Callback, CallbackContext
 
+from yunmo_megatron.checkpoints.files import check_sums, checksums
+from yunmo_megatron.checkpoints.resume import Start
 from yunmo_megatron.errors import TrainingError
-from yunmo_megatron.training.checkpoints import check_sums, checksums
 from yunmo_megatron.training.monitor import from_all_ranks
-from yunmo_megatron.training.resume import Start
 
 
 def shared_checksums(checkpoint: Path, names: Sequence[str]) -> dict[str, int]:

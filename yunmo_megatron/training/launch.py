@@ -12,21 +12,21 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from yunmo_megatron.checkpoints.resume import Start, check_resume, choose_start
 from yunmo_megatron.config.lengths import parse_lengths
 from yunmo_megatron.errors import ConfigError
+from yunmo_megatron.planning.dataset import choose_data
+from yunmo_megatron.planning.defaults import choose_flags, require_a_device
+from yunmo_megatron.planning.plan import Plan
 from yunmo_megatron.registry import Catalog, Handle, Request, install, resolve
 from yunmo_megatron.registry.catalog import OUR_DISTRIBUTION
 from yunmo_megatron.registry.manifest import build_manifest
 from yunmo_megatron.training import hooks
-from yunmo_megatron.training.dataset import choose_data
-from yunmo_megatron.training.defaults import choose_flags, require_a_device
 from yunmo_megatron.training.display import Display, patch_table
 from yunmo_megatron.training.failures import describe_failure
 from yunmo_megatron.training.flags import to_argv
 from yunmo_megatron.training.meeting import Meeting, rank, world_size
 from yunmo_megatron.training.metrics import MetricsFile
-from yunmo_megatron.training.plan import Plan
-from yunmo_megatron.training.resume import Start, check_resume, choose_start
 
 _NODE_LOCAL_FLAGS = ("local-rank", "data-cache-path", "tensorboard-dir", "wandb-save-dir", "wandb-exp-name")
 

@@ -12,10 +12,10 @@ import torch.distributed as dist
 from megatron.training import get_args, get_tensorboard_writer, get_wandb_writer
 from megatron.training.callbacks import Callback, CallbackContext
 
+from yunmo_megatron.model.geometry import Geometry
 from yunmo_megatron.registry import Handle
 from yunmo_megatron.registry.resolve import NAMED
 from yunmo_megatron.training.display import Display, patch_table
-from yunmo_megatron.training.geometry import Geometry
 from yunmo_megatron.training.metrics import MetricsFile
 
 _PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200": 989, "H800": 989, "A100": 312, "A800": 312}

@@ -9,12 +9,12 @@ from megatron.core.enums import ModelType
 from megatron.training import argument_utils, arguments, get_args, global_vars, training
 
 from yunmo_megatron.config.recipe import command_line_recipe
+from yunmo_megatron.model.geometry import Geometry
+from yunmo_megatron.planning.layout import check_layout
+from yunmo_megatron.planning.plan import Plan
 from yunmo_megatron.registry import Selection
 from yunmo_megatron.training.batches import ForwardStep, build_datasets
 from yunmo_megatron.training.flags import Flags, is_megatron_flag, normalize
-from yunmo_megatron.training.geometry import Geometry
-from yunmo_megatron.training.layout import check_layout
-from yunmo_megatron.training.plan import Plan
 
 
 def configure(plan: Plan, lengths: dict[int, int]) -> tuple[Any, ForwardStep]:

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from yunmo_megatron.checkpoints import files as checkpoints
 from yunmo_megatron.registry import Patch, Settings
-from yunmo_megatron.training import checkpoints
 
 patch = Patch("launcher-loading", order=1000)
 _CHECKPOINTING = "megatron.training.checkpointing"

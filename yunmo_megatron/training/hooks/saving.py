@@ -6,10 +6,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from yunmo_megatron.checkpoints import files as checkpoints
 from yunmo_megatron.config.files import replace_text
 from yunmo_megatron.errors import TrainingError
 from yunmo_megatron.registry import Patch, Settings
-from yunmo_megatron.training import checkpoints
 
 patch = Patch("launcher-saving", order=1000)
 _CHECKPOINTING = "megatron.training.checkpointing"

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from yunmo_megatron.checkpoints.files import checkpoint_path, latest_checkpoint, read_manifest, step_of
 from yunmo_megatron.errors import ConfigError
+from yunmo_megatron.planning.plan import Plan
 from yunmo_megatron.registry import Catalog
 from yunmo_megatron.registry.manifest import differences
-from yunmo_megatron.training.checkpoints import checkpoint_path, latest_checkpoint, read_manifest, step_of
 from yunmo_megatron.training.flag_kinds import Kind, kind_of_flag
 from yunmo_megatron.training.flags import default_of
-from yunmo_megatron.training.plan import Plan
 
 _LENGTHS = "train-iters", "train-samples"
 _ONCE = "finetune", "no-load-optim", "no-load-rng", "ckpt-step", "override-ckpt-iteration", "dsa-reset-indexer-on-load"

@@ -1,8 +1,8 @@
 """An estimate of what a rank sends in one step. A ring all-reduce of n bytes sends 2n(ranks - 1)/ranks."""
 
 from yunmo_megatron.config.degrees import ulysses_degree
-from yunmo_megatron.training.footprint import GIB, Rank, ranks_of_stages
-from yunmo_megatron.training.plan import Plan
+from yunmo_megatron.planning.footprint import GIB, Rank, ranks_of_stages
+from yunmo_megatron.planning.plan import Plan
 
 
 def traffic_gib(plan: Plan, world: int) -> dict[str, float]:

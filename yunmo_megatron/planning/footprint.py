@@ -8,9 +8,9 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from yunmo_megatron.training.defaults import geometry_of
-from yunmo_megatron.training.layout import Layout
-from yunmo_megatron.training.plan import Plan
+from yunmo_megatron.planning.defaults import geometry_of
+from yunmo_megatron.planning.layout import Layout
+from yunmo_megatron.planning.plan import Plan
 
 GIB = 2**30
 _PROCESS_GIB = 2.5

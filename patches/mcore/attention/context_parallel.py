@@ -8,8 +8,8 @@ from megatron.core.extensions.transformer_engine import HAVE_TE
 from yunmo_megatron import ConfigError, Settings
 from yunmo_megatron.attention import RingAttention, UlyssesAttention
 from yunmo_megatron.config.degrees import ulysses_degree
-from yunmo_patches.support.arguments import refuse, refuse_sharded_weights, typed
-from yunmo_patches.support.core_attention import CoreAttention
+from yunmo_patches.mcore.arguments import refuse, refuse_sharded_weights, typed
+from yunmo_patches.mcore.attention.core import CoreAttention
 
 
 def _degree(config: Any, settings: Settings) -> int:

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from yunmo_megatron.memory import chunked_forward
 from yunmo_megatron.sequence import Documents, Segment, plan_segments
-from yunmo_patches.support.packing import documents_of
-from yunmo_patches.support.recompute import snapshot_random_streams
-from yunmo_patches.support.turns import take_turn
+from yunmo_patches.mcore.memory.recompute import snapshot_random_streams
+from yunmo_patches.mcore.memory.segment_call import take_turn
+from yunmo_patches.mcore.packing import documents_of
 
 
 def attention_segments(documents: Documents | None, segment_tokens: int) -> list[Segment]:

@@ -11,7 +11,7 @@ from torch import Tensor
 from yunmo_megatron import Settings
 from yunmo_megatron.fused.experts import grouped_linear
 from yunmo_megatron.sequence.documents import upload
-from yunmo_patches.support.mlp import swiglu_obstacle
+from yunmo_patches.mcore.feed_forward.swiglu import swiglu_obstacle
 
 
 def obstacle(experts: Any, settings: Settings) -> str | None:

@@ -11,7 +11,7 @@ from typing import Any
 from yunmo_megatron.config.degrees import ulysses_degree
 from yunmo_megatron.config.lengths import parse_lengths
 from yunmo_megatron.errors import ConfigError
-from yunmo_megatron.training.geometry import Geometry
+from yunmo_megatron.model.geometry import Geometry
 
 Patches = Mapping[str, Mapping[str, Any]]
 _FLAGS = (

@@ -8,7 +8,7 @@ from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinea
 from torch import Tensor
 
 from yunmo_megatron import Settings, hopper
-from yunmo_patches.support.hooks import is_hooked
+from yunmo_patches.mcore.guard import is_hooked
 
 
 def swiglu_obstacle(mlp: Any, settings: Settings) -> str | None:

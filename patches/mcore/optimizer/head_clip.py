@@ -21,8 +21,8 @@ from yunmo_megatron import ConfigError, Settings
 from yunmo_megatron.attention import MaxLogits
 from yunmo_megatron.optim import qk_clip
 from yunmo_megatron.optim.qk_clip import ClipRows
-from yunmo_patches.support.core_attention import CoreAttention
-from yunmo_patches.support.muon import options_in_force
+from yunmo_patches.mcore.attention.core import CoreAttention
+from yunmo_patches.mcore.optimizer.muon import options_in_force
 
 
 class HeadClip:

@@ -3,10 +3,10 @@
 from importlib.util import find_spec
 
 from yunmo_megatron.errors import ConfigError, refusal
+from yunmo_megatron.model.geometry import Geometry
+from yunmo_megatron.planning.layout import check_layout
+from yunmo_megatron.planning.plan import Plan
 from yunmo_megatron.training.flags import to_namespace
-from yunmo_megatron.training.geometry import Geometry
-from yunmo_megatron.training.layout import check_layout
-from yunmo_megatron.training.plan import Plan
 
 _OTHER_DATASETS = ("sft", "fim-data", "use-varlen-dataset", "sequence-packing-scheduler", "dynamic-context-parallel")
 

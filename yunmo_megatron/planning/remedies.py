@@ -5,9 +5,9 @@ from contextlib import suppress
 
 from yunmo_megatron.config.recipe import command_line_recipe
 from yunmo_megatron.errors import ConfigError
-from yunmo_megatron.training.defaults import check_plan
-from yunmo_megatron.training.footprint import estimate
-from yunmo_megatron.training.plan import Plan, make_plan
+from yunmo_megatron.planning.defaults import check_plan
+from yunmo_megatron.planning.footprint import estimate
+from yunmo_megatron.planning.plan import Plan, make_plan
 
 _WORTHWHILE = 0.99
 _CHEAPEST_FIRST = (

@@ -10,8 +10,8 @@ from torch import Tensor
 from yunmo_megatron import ConfigError
 from yunmo_megatron.kda.layer import KdaLayer, KdaWeights
 from yunmo_megatron.sequence import Documents
-from yunmo_patches.support.packing import documents_of
-from yunmo_patches.support.turns import take_turn
+from yunmo_patches.mcore.memory.segment_call import take_turn
+from yunmo_patches.mcore.packing import documents_of
 
 Compute = Callable[[KdaLayer, Tensor, Documents | None], Tensor]
 

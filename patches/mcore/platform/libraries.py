@@ -8,7 +8,7 @@ from megatron.core.ops.norm.fused_layer_norm import HAVE_PERSIST_LAYER_NORM
 from megatron.core.tensor_parallel import layers
 
 from yunmo_megatron import ConfigError, Settings
-from yunmo_patches.support.arguments import typed
+from yunmo_patches.mcore.arguments import typed
 
 
 def fit_arguments(args: Namespace, settings: Settings) -> None:

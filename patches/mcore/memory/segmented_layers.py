@@ -21,12 +21,12 @@ from yunmo_megatron import Settings
 from yunmo_megatron.memory.chunked import recurrent_forward
 from yunmo_megatron.memory.scan import Tensors
 from yunmo_megatron.sequence import Documents, Segment, plan_segments
-from yunmo_patches.support.attention_segments import attention_segments
-from yunmo_patches.support.hooks import is_hooked
-from yunmo_patches.support.kda_mixer import obstacle_to_segments
-from yunmo_patches.support.packing import documents_of
-from yunmo_patches.support.recompute import snapshot_random_streams
-from yunmo_patches.support.turns import Turn, offering
+from yunmo_patches.mcore.attention.segments import attention_segments
+from yunmo_patches.mcore.guard import is_hooked
+from yunmo_patches.mcore.kda import obstacle_to_segments
+from yunmo_patches.mcore.memory.recompute import snapshot_random_streams
+from yunmo_patches.mcore.memory.segment_call import Turn, offering
+from yunmo_patches.mcore.packing import documents_of
 
 _ABSENT = IdentityOp, IdentityFuncOp
 

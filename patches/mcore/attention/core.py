@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from yunmo_megatron import ConfigError, Settings, hopper
 from yunmo_megatron.attention import FusedAttention, MaxLogits
 from yunmo_megatron.memory import is_recomputing
-from yunmo_patches.support.packing import documents_of
+from yunmo_patches.mcore.packing import documents_of
 
 _STOCK_INSTEAD = "Use --no-patch attention-init, or Transformer Engine."
 

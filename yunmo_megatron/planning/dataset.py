@@ -7,7 +7,7 @@ from typing import Any
 from yunmo_megatron.config.files import cache_directory
 from yunmo_megatron.data.indexed import check_dataset, read_description
 from yunmo_megatron.errors import ConfigError
-from yunmo_megatron.training.plan import Plan
+from yunmo_megatron.planning.plan import Plan
 
 _PATH_FLAGS = "data-path", "train-data-path", "valid-data-path", "test-data-path"
 

@@ -6,7 +6,7 @@ from argparse import Namespace
 from megatron.core.extensions.transformer_engine import HAVE_TE
 
 from yunmo_megatron import ConfigError, Patch, Settings
-from yunmo_patches.support.arguments import refuse, refuse_sharded_weights, typed
+from yunmo_patches.mcore.arguments import refuse, refuse_sharded_weights, typed
 
 _COEFFICIENTS = {"simple": "keller", "polar_express": "polar_express"}
 _ALREADY_SO = {"muon-scalar-optimizer": "adam", "muon-scale-mode": "spectral", "qk-clip-alpha": 0.5}

@@ -1,0 +1,1 @@
+"""Attention and MLA: the core attention, rotary embeddings, segments and context parallelism."""

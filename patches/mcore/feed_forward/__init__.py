@@ -1,0 +1,1 @@
+"""MLPs and experts: fused paths, and chunks of tokens."""

@@ -1,0 +1,1 @@
+"""Recomputing layers in the backward pass, whole or segment by segment."""

@@ -1,0 +1,1 @@
+"""Checkpoint folders: their files and manifests, and where a run resumes."""
