@@ -49,6 +49,12 @@ def configure_kda_mixer_runtime[M](mixer: M, engine: TrainingEngineConfig) -> M:
     return mixer
 
 
+def segment_tokens_of(mixer: object) -> int:
+    """The segment size, in tokens, that `configure_kda_mixer_runtime` gave `mixer`; 0 if it gave none."""
+    record = getattr(mixer, "_yunmo_kda_training_engine", None)
+    return record["segment_size"] if record else 0
+
+
 class _ScopedForward:
     """The class's `forward`, run with globals of its own in which `chunk_kda` is the serial kernel.
 
