@@ -1,21 +1,31 @@
-"""Kernels for Hopper cards, written in Triton's Gluon dialect.
+"""bf16 kernels for Hopper GPUs (H100, H200), written in Triton's Gluon dialect.
 
-A training step holds such a card at its power limit, so a pass over memory is never free, even beside other work.
-These kernels do away with passes that cuBLAS and cuDNN cannot. Each has a portable counterpart, for all other cases.
+A training step holds such a GPU at its power limit, so a pass over memory is never free, even beside other work.
+These kernels remove passes that cuBLAS and cuDNN cannot. Each has a portable counterpart, for all other cases.
+
+- `product`: a matrix product with a custom epilogue, on which `swiglu` and `softmax` (the loss) are built.
+- `attention_forward`, `attention_backward`: causal attention for a head dimension of 64.
+- `shared`: shared-memory buffers and barriers. `compat`: all that differs between Triton versions.
 """
 
 import functools
-from importlib import metadata
 
 import torch
+
+TRITON_VERSIONS = ("3.6", "3.7", "3.8", "3.9")
+"""The releases whose compiled code has been checked. Gluon is experimental: both its API and the barriers that its
+compiler inserts change between releases. `docs/installing.md` says how to add one."""
 
 
 @functools.cache
 def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
-    """Why the kernels here cannot take such tensors, if so. Ask before importing them."""
+    """The reason that these kernels cannot run on such tensors, or None if they can. Ask before importing them."""
     if device.type != "cuda" or torch.version.hip or torch.cuda.get_device_capability(device) != (9, 0):
         return "not a Hopper card"
     if dtype != torch.bfloat16:
         return "not bf16"
-    # Gluon is experimental, and these kernels rely on where the compiler puts its barriers.
-    return None if metadata.version("triton").startswith("3.6.") else "not Triton 3.6"
+    import triton  # its distribution has other names in containers, so the module is asked
+
+    if ".".join(triton.__version__.split(".")[:2]) not in TRITON_VERSIONS:
+        return f"Triton {triton.__version__} is not {TRITON_VERSIONS[0]} to {TRITON_VERSIONS[-1]}"
+    return None

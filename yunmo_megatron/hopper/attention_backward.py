@@ -1,12 +1,12 @@
-"""The backward pass of causal attention, for heads of 64.
+"""The backward pass of causal grouped-query attention, for a head dimension of 64.
 
-A program owns 128 keys of one key-value head, and meets every later block of 64 queries of that group's heads. Two
+A program owns 128 keys of one key-value head, and visits every later block of 64 queries of that group's heads. Two
 groups of warps take 64 keys each, and keep the gradients of those keys and values in registers. A third takes the
 logits' gradient from both through shared memory, and adds the queries' gradient to an fp32 buffer.
-All tiles of logits are transposed: keys down, queries across.
+All tiles of logits are transposed: rows are keys, and columns are queries.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
@@ -22,6 +22,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
+from yunmo_megatron.hopper.compat import COPIES_REGISTER_OPERANDS, sync_warps, tma_load
 from yunmo_megatron.hopper.shared import (
     FACTOR,
     LOG2_E,
@@ -34,89 +35,108 @@ from yunmo_megatron.hopper.shared import (
     tiles_of,
 )
 
-_DOWN, _ACROSS = gl.constexpr(gl.SliceLayout(1, SQUARE.value)), gl.constexpr(gl.SliceLayout(0, SQUARE.value))
+_KEYS, _QUERIES = gl.constexpr(gl.SliceLayout(1, SQUARE.value)), gl.constexpr(gl.SliceLayout(0, SQUARE.value))
 _FLAT = gl.constexpr(gl.BlockedLayout([4], [32], [4], [0]))
 _STAGES, _SLOTS = gl.constexpr(4), gl.constexpr(2)
+"""The number of buffers for a step's inputs, and for its logits' gradient."""
 _PROGRAMS_IN_ORDER = 256
-"""So many programs start longest first. More would not share their queries in L2."""
+"""Programs start longest first, within batches of about this many. More would not share their queries in L2."""
 
 
 def attention_backward(
     dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, scale: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """`[s, b, heads, 64]` tensors, with s a multiple of 128, and `lse` as `[b, heads, s]`."""
+    """The gradients of `q`, `k` and `v`. That of `q` is summed by atomics, so its last bits vary between calls.
+
+    Args:
+        dout: The gradient of `out`.
+        q: `[s, b, heads, 64]`, where `s` is a multiple of 128.
+        k: `[s, b, groups, 64]`, where `groups` divides `heads`.
+        v: The shape of `k`.
+        out: The forward pass's output, in the shape of `q`.
+        lse: The forward pass's log-sum-exp, `[b, heads, s]` in fp32.
+        scale: The factor of the logits.
+    """
     dout, q, k, v, out = map(packed, (dout, q, k, v, out))
     heads, groups, blocks = q.shape[1] * q.shape[2], k.shape[1] * k.shape[2], len(q) // 64
     row_terms, dq_sums = lse.new_empty(2 * lse.numel()), lse.new_empty(q.numel())
     dq, dk, dv = map(torch.empty_like, (q, k, v))
     with torch.cuda.device(q.device):
-        _prepare[(heads * blocks,)](out, dout, lse.contiguous(), row_terms, dq_sums, heads, blocks)
-        _backward[(groups * blocks // 2,)](
+        _prepare_rows[(heads * blocks,)](out, dout, lse.contiguous(), row_terms, dq_sums, heads, blocks)
+        _attention_backward[(groups * blocks // 2,)](
             *(tiles_of(tensor.view(len(q), -1), [64, 64]) for tensor in (q, k, v, dout)),
             *(tiles_of(row_terms, [64]), dq_sums, dk, dv),
             *(blocks, groups, max(1, 2 * _PROGRAMS_IN_ORDER // blocks), float(scale), heads // groups),
             num_warps=4,
             maxnreg=168,
         )
-        _round[(heads * blocks,)](dq_sums, dq, heads, blocks, float(scale))
+        _store_dq[(heads * blocks,)](dq_sums, dq, heads, blocks, float(scale))
     return dq, dk, dv
 
 
 @triton.jit(do_not_specialize=["heads", "blocks"])
-def _prepare(
+def _prepare_rows(
     out: tl.tensor, dout: tl.tensor, lse: tl.tensor, row_terms: tl.tensor, dq_sums: tl.tensor, heads: tl.tensor,
     blocks: tl.tensor,
 ) -> None:  # fmt: skip
-    """For each block of queries: its log-sum-exp to base 2, its `sum(out * dout)`, and a zero gradient."""
-    program, own = tl.program_id(0).to(tl.int64), tl.arange(0, 64)
+    """For one block of queries, write its log-sum-exp to base 2 and its `sum(out * dout)`, and zero its gradient."""
+    program, index = tl.program_id(0).to(tl.int64), tl.arange(0, 64)
     head, block = program % heads, program // heads
-    at, tile = ((block * 64 + own)[:, None] * heads + head) * 64 + own[None, :], head * blocks + block
-    dots = tl.sum(tl.load(out + at).to(tl.float32) * tl.load(dout + at).to(tl.float32), 1)
-    tl.store(row_terms + tile * 128 + own, tl.load(lse + tile * 64 + own) * LOG2_E)
-    tl.store(row_terms + tile * 128 + 64 + own, dots)
+    offsets, tile = ((block * 64 + index)[:, None] * heads + head) * 64 + index[None, :], head * blocks + block
+    dots = tl.sum(tl.load(out + offsets).to(tl.float32) * tl.load(dout + offsets).to(tl.float32), 1)
+    tl.store(row_terms + tile * 128 + index, tl.load(lse + tile * 64 + index) * LOG2_E)
+    tl.store(row_terms + tile * 128 + 64 + index, dots)
     tl.store(dq_sums + tile * 4096 + tl.arange(0, 4096), 0.0)
 
 
 @triton.jit(do_not_specialize=["heads", "blocks"])
-def _round(dq_sums: tl.tensor, dq: tl.tensor, heads: tl.tensor, blocks: tl.tensor, scale: tl.tensor) -> None:
-    """It undoes the order of `_for_queries`, and transposes."""
-    program, own = tl.program_id(0).to(tl.int64), tl.arange(0, 64)
+def _store_dq(dq_sums: tl.tensor, dq: tl.tensor, heads: tl.tensor, blocks: tl.tensor, scale: tl.tensor) -> None:
+    """Scale one block of `dq_sums`, undo the register order that `_query_gradients` left, and store it as bf16."""
+    program, index = tl.program_id(0).to(tl.int64), tl.arange(0, 64)
     head, block = program % heads, program // heads
     flat = (tl.load(dq_sums + (head * blocks + block) * 4096 + tl.arange(0, 4096)) * scale).to(dq.dtype.element_ty)
     tile = flat.reshape(8, 4, 8, 4, 2, 2).permute(0, 3, 5, 1, 4, 2).reshape(64, 64)
-    tl.store(dq + ((block * 64 + own)[:, None] * heads + head) * 64 + own[None, :], tile)
+    tl.store(dq + ((block * 64 + index)[:, None] * heads + head) * 64 + index[None, :], tile)
 
 
 class _Shared(NamedTuple):
-    k: Any
-    v: Any
-    keys_loaded: Any
-    q: Any
-    dout: Any
-    lse: Any
-    dots: Any
-    loaded: Any
-    dlogits: Any
-    """For each slot, a tile from either group of warps."""
-    filled: Any
-    emptied: Any
+    """A program's shared memory."""
+
+    k: gl.shared_memory_descriptor
+    v: gl.shared_memory_descriptor
+    keys_loaded: gl.shared_memory_descriptor
+    q: gl.shared_memory_descriptor
+    dout: gl.shared_memory_descriptor
+    lse: gl.shared_memory_descriptor
+    dots: gl.shared_memory_descriptor
+    """Each query's `sum(out * dout)`."""
+    loaded: gl.shared_memory_descriptor
+    """For each stage of `q`, `dout`, `lse` and `dots`: the copy engine has filled it."""
+    dlogits: gl.shared_memory_descriptor
+    """For each slot, a tile from each of the two groups of warps that hold keys."""
+    filled: gl.shared_memory_descriptor
+    """For each slot: both tiles are written."""
+    emptied: gl.shared_memory_descriptor
+    """For each slot: the third group has read them."""
 
 
 class _Walk(NamedTuple):
-    """Step i meets head `head + i % HEADS` in block `first + i // HEADS`, of `blocks`."""
+    """The queries that a program visits. Step i takes head `head + i % HEADS` in block `first + i // HEADS`."""
 
-    head: Any
-    first: Any
-    blocks: Any
-    steps: Any
+    head: gl.tensor
+    first: gl.tensor
+    blocks: gl.tensor
+    """The number of blocks of 64 in the sequence."""
+    steps: gl.tensor
 
 
 @gluon.jit(do_not_specialize=["blocks", "groups", "together"])
-def _backward(
-    q: gl.base_value, k: gl.base_value, v: gl.base_value, dout: gl.base_value, row_terms: gl.base_value,
-    dq_sums: gl.tensor, dk: gl.tensor, dv: gl.tensor, blocks: gl.tensor, groups: gl.tensor, together: gl.tensor,
-    scale: gl.tensor, HEADS: gl.constexpr,
+def _attention_backward(
+    q: tma.tensor_descriptor, k: tma.tensor_descriptor, v: tma.tensor_descriptor, dout: tma.tensor_descriptor,
+    row_terms: tma.tensor_descriptor, dq_sums: gl.tensor, dk: gl.tensor, dv: gl.tensor, blocks: gl.tensor,
+    groups: gl.tensor, together: gl.tensor, scale: gl.tensor, HEADS: gl.constexpr,
 ) -> None:  # fmt: skip
+    """`HEADS` query heads share a key-value head. The programs of `together` key-value heads are interleaved."""
     span = together * (blocks // 2)
     earlier, within = gl.program_id(0) // span * together, gl.program_id(0) % span
     present = gl.minimum(together, groups - earlier)
@@ -131,14 +151,14 @@ def _backward(
     loaded = shared.keys_loaded.index(0)
     mbarrier.expect(loaded, 4 * 64 * 64 * 2)
     for half in gl.static_range(2):
-        tma.async_copy_global_to_shared(k, [(first + half) * 64, group * 64], loaded, shared.k.index(half))
-        tma.async_copy_global_to_shared(v, [(first + half) * 64, group * 64], loaded, shared.v.index(half))
+        tma_load(k, [(first + half) * 64, group * 64], loaded, shared.k.index(half))
+        tma_load(v, [(first + half) * 64, group * 64], loaded, shared.v.index(half))
     start = (first.to(gl.int64) * 64 * groups + group) * 64
     gl.warp_specialize(
         [
-            (_for_queries, (shared, walk, (q, dout, row_terms), dq_sums, HEADS)),
-            (_for_keys, (shared, walk, dk + start, dv + start, groups * 64, scale, 0, HEADS)),
-            (_for_keys, (shared, walk, dk + start, dv + start, groups * 64, scale, 1, HEADS)),
+            (_query_gradients, (shared, walk, (q, dout, row_terms), dq_sums, HEADS)),
+            (_key_gradients, (shared, walk, dk + start, dv + start, groups * 64, scale, 0, HEADS)),
+            (_key_gradients, (shared, walk, dk + start, dv + start, groups * 64, scale, 1, HEADS)),
         ],
         [4, 4],
         [200, 200],
@@ -146,70 +166,80 @@ def _backward(
 
 
 @gluon.jit
-def _for_keys(
-    shared: gl.base_value, walk: gl.base_value, dk_out: gl.tensor, dv_out: gl.tensor, stride: gl.tensor,
+def _key_gradients(
+    shared: _Shared, walk: _Walk, dk_out: gl.tensor, dv_out: gl.tensor, stride: gl.tensor,
     scale: gl.tensor, HALF: gl.constexpr, HEADS: gl.constexpr,
 ) -> None:  # fmt: skip
+    """One group of warps: the gradients of 64 keys and values. Only the first two blocks of queries need a mask."""
     await_use(shared.keys_loaded, 0)
-    k, v = shared.k.index(HALF).load(FACTOR), shared.v.index(HALF).load(FACTOR)
+    k, v = shared.k.index(HALF).load(FACTOR), shared.v.index(HALF)
+    if not COPIES_REGISTER_OPERANDS:  # with copies of both, the loop would spill
+        v = v.load(FACTOR)
     dk, dv = gl.zeros((64, 64), gl.float32, SQUARE), gl.zeros((64, 64), gl.float32, SQUARE)
     for step in range(2 * HEADS):
-        dk, dv = _meet(shared, step, k, v, dk, dv, scale, (step // HEADS - HALF) * 64, HALF)
+        dk, dv = _add_queries(shared, step, k, v, dk, dv, scale, (step // HEADS - HALF) * 64, HALF)
     for step in range(2 * HEADS, walk.steps):
-        dk, dv = _meet(shared, step, k, v, dk, dv, scale, None, HALF)
-    at = (HALF * 64 + gl.arange(0, 64, _DOWN)).to(gl.int64)[:, None] * stride + gl.arange(0, 64, _ACROSS)[None, :]
-    gl.store(dk_out + at, (dk * scale).to(k.dtype))
-    gl.store(dv_out + at, dv.to(k.dtype))
+        dk, dv = _add_queries(shared, step, k, v, dk, dv, scale, None, HALF)
+    keys = (HALF * 64 + gl.arange(0, 64, _KEYS)).to(gl.int64)
+    offsets = keys[:, None] * stride + gl.arange(0, 64, _QUERIES)[None, :]
+    gl.store(dk_out + offsets, (dk * scale).to(k.dtype))
+    gl.store(dv_out + offsets, dv.to(k.dtype))
 
 
 @gluon.jit
-def _meet(
-    shared: gl.base_value, step: gl.tensor, k: gl.tensor, v: gl.tensor, dk: gl.tensor, dv: gl.tensor, scale: gl.tensor,
+def _add_queries(
+    shared: _Shared, step: gl.tensor, k: gl.tensor, v: gl.base_value, dk: gl.tensor, dv: gl.tensor, scale: gl.tensor,
     lead: gl.base_value, HALF: gl.constexpr,
 ) -> tuple[gl.tensor, gl.tensor]:  # fmt: skip
-    """`lead` is how far the first query lies after the first key; None where every query sees every key."""
+    """Add one block of queries to `dk` and `dv`, and pass the logits' gradient on.
+
+    `v` is in registers or in shared memory. `lead` is how far the first query lies after the first key, or None where
+    every query sees every key.
+    """
     await_use(shared.loaded, step)
     q, dout = shared.q.index(step % _STAGES), shared.dout.index(step % _STAGES)
-    nothing = gl.zeros((64, 64), gl.float32, SQUARE)
-    logits = warpgroup_mma(k, q.permute((1, 0)), nothing, use_acc=False, is_async=True)
-    dweights = warpgroup_mma(v, dout.permute((1, 0)), nothing, use_acc=False, is_async=True)
-    lse = shared.lse.index(step % _STAGES).load(_ACROSS)
+    zeros = gl.zeros((64, 64), gl.float32, SQUARE)
+    logits = warpgroup_mma(k, q.permute((1, 0)), zeros, use_acc=False, is_async=True)
+    dweights = warpgroup_mma(v, dout.permute((1, 0)), zeros, use_acc=False, is_async=True)
+    lse = shared.lse.index(step % _STAGES).load(_QUERIES)
     weights = gl.exp2(warpgroup_mma_wait(1, deps=[logits]) * (scale * LOG2_E) - lse[None, :])
     if lead is not None:
-        weights = gl.where(lead + gl.arange(0, 64, _ACROSS)[None, :] >= gl.arange(0, 64, _DOWN)[:, None], weights, 0.0)
+        weights = gl.where(lead + gl.arange(0, 64, _QUERIES)[None, :] >= gl.arange(0, 64, _KEYS)[:, None], weights, 0.0)
     dv = warpgroup_mma(gl.convert_layout(weights.to(q.dtype), FACTOR), dout, dv, is_async=True)
-    dots = shared.dots.index(step % _STAGES).load(_ACROSS)
+    dots = shared.dots.index(step % _STAGES).load(_QUERIES)
     dlogits = (weights * (warpgroup_mma_wait(1, deps=[dweights]) - dots[None, :])).to(q.dtype)
     dk = warpgroup_mma(gl.convert_layout(dlogits, FACTOR), q, dk, is_async=True)
     await_room(shared.emptied, step)
     shared.dlogits.index(step % _SLOTS * 2 + HALF).store(dlogits)
     fence_async_shared()
-    gl.thread_barrier()
+    sync_warps()
     mbarrier.arrive(shared.filled.index(step % _SLOTS))
     return warpgroup_mma_wait(0, deps=[dk, dv])
 
 
 @gluon.jit
-def _fetch(
-    shared: gl.base_value, walk: gl.base_value, sources: gl.base_value, step: gl.tensor, HEADS: gl.constexpr,
+def _load_queries(
+    shared: _Shared, walk: _Walk, sources: gl.tuple, step: gl.tensor, HEADS: gl.constexpr,
 ) -> None:  # fmt: skip
+    """Start loading a step's queries, output gradients and row terms, if there is such a step."""
     q, dout, row_terms = sources
     stage, wanted = step % _STAGES, step < walk.steps
     head, block = walk.head + step % HEADS, walk.first + step // HEADS
     loaded, terms = shared.loaded.index(stage), (head * walk.blocks + block) * 128
     mbarrier.expect(loaded, 2 * 64 * 64 * 2 + 2 * 64 * 4, wanted)
-    tma.async_copy_global_to_shared(q, [block * 64, head * 64], loaded, shared.q.index(stage), wanted)
-    tma.async_copy_global_to_shared(dout, [block * 64, head * 64], loaded, shared.dout.index(stage), wanted)
-    tma.async_copy_global_to_shared(row_terms, [terms], loaded, shared.lse.index(stage), wanted)
-    tma.async_copy_global_to_shared(row_terms, [terms + 64], loaded, shared.dots.index(stage), wanted)
+    tma_load(q, [block * 64, head * 64], loaded, shared.q.index(stage), wanted)
+    tma_load(dout, [block * 64, head * 64], loaded, shared.dout.index(stage), wanted)
+    tma_load(row_terms, [terms], loaded, shared.lse.index(stage), wanted)
+    tma_load(row_terms, [terms + 64], loaded, shared.dots.index(stage), wanted)
 
 
 @gluon.jit
-def _for_queries(
-    shared: gl.base_value, walk: gl.base_value, sources: gl.base_value, dq_sums: gl.tensor, HEADS: gl.constexpr,
+def _query_gradients(
+    shared: _Shared, walk: _Walk, sources: gl.tuple, dq_sums: gl.tensor, HEADS: gl.constexpr,
 ) -> None:  # fmt: skip
+    """The third group of warps: it loads for all three, and adds each step's transposed `dq` to `dq_sums`."""
     for step in range(_STAGES - 1):
-        _fetch(shared, walk, sources, step, HEADS)
+        _load_queries(shared, walk, sources, step, HEADS)
     await_use(shared.keys_loaded, 0)
     first, second = shared.k.index(0).permute((1, 0)), shared.k.index(1).permute((1, 0))
     first, second = first.load(FACTOR), second.load(FACTOR)
@@ -218,12 +248,12 @@ def _for_queries(
         slot, dq = step % _SLOTS, gl.zeros((64, 64), gl.float32, SQUARE)
         dq = warpgroup_mma(first, shared.dlogits.index(2 * slot), dq, use_acc=False, is_async=True)
         dq = warpgroup_mma(second, shared.dlogits.index(2 * slot + 1), dq, is_async=True)
-        _fetch(shared, walk, sources, step + _STAGES - 1, HEADS)  # both groups have left the step before
+        _load_queries(shared, walk, sources, step + _STAGES - 1, HEADS)  # the previous step's stage is free
         dq = warpgroup_mma_wait(0, deps=[dq])
-        gl.thread_barrier()
+        sync_warps()
         mbarrier.arrive(shared.emptied.index(slot))
         # In the order of the registers, so that each thread adds four neighbouring numbers at once.
         flat = dq.reshape(4, 2, 8, 8, 4, 2).permute(3, 0, 2, 4, 1, 5).reshape(4096)
         head, block = walk.head + step % HEADS, walk.first + step // HEADS
-        at = dq_sums + (head * walk.blocks + block).to(gl.int64) * 4096 + gl.arange(0, 4096, _FLAT)
-        gl.atomic_add(at, gl.convert_layout(flat, _FLAT, assert_trivial=True), sem="relaxed")
+        pointers = dq_sums + (head * walk.blocks + block).to(gl.int64) * 4096 + gl.arange(0, 4096, _FLAT)
+        gl.atomic_add(pointers, gl.convert_layout(flat, _FLAT, assert_trivial=True), sem="relaxed")

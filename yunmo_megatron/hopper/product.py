@@ -1,10 +1,10 @@
-"""A matrix product whose tiles go through a function of the caller's before they reach memory.
+"""A matrix product with an epilogue: each tile goes through a function of the caller's before it reaches memory.
 
 Each program takes tiles of 128 x 256 in turn. Eight warps multiply, and leave the tile in shared memory, rounded to
-bf16 as a separate product would be. Four more warps finish it, while the eight are at the next one.
+bf16 as a separate product would be. Four more warps run the epilogue on it, while the eight multiply the next tile.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
@@ -19,31 +19,40 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
+from yunmo_megatron.hopper.compat import sync_warps, tma_load
 from yunmo_megatron.hopper.shared import await_room, await_use, barriers, buffers, packed, tiles_of
 
 TILE_ROWS, TILE_COLUMNS, STRIP_ROWS = gl.constexpr(128), gl.constexpr(256), gl.constexpr(16)
 STRIPS = gl.constexpr(TILE_ROWS.value // STRIP_ROWS.value)
 STRIP = gl.constexpr(gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0]))
-"""The layout of `[STRIP_ROWS, 128]`, the piece of a tile that is finished at one time."""
+"""The layout of `[STRIP_ROWS, 128]`, the piece of a tile that an epilogue holds in registers at one time."""
 _DEPTH, _STAGES = gl.constexpr(64), gl.constexpr(3)
+"""How much of the inner dimension one load brings, and the number of buffers for such loads."""
 _BAND = gl.constexpr(16)
 """Rows of tiles that are visited together, so that neighbouring programs share operands in L2."""
 ONCE = gl.constexpr("evict_first")
-"""For what a finishing function reads and writes, which would push the operands out of L2."""
+"""The eviction policy for what an epilogue reads and writes, which would otherwise push the operands out of L2."""
 _SUMS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [8, 1], [16, 256, 16]))
 
 
 def product(
-    left: Tensor, right: Tensor, finish: Any, arguments: tuple[Any, ...], *, only_if: Tensor | None = None
+    left: Tensor,
+    right: Tensor,
+    finish: triton.JITFunction,
+    arguments: tuple[Tensor | gl.constexpr, ...],
+    *,
+    only_if: Tensor | None = None,
 ) -> None:
-    """Run the Gluon function `finish(halves, row, tile_column, rows, *arguments)` on each tile of `left @ right`.
-
-    `halves` is the tile as `[2, 128, 128]`, with zeros beyond the edges; `row` is its first row, of `rows`.
+    """Compute `left @ right` tile by tile, and leave it to the epilogue `finish` to store what it wants of each.
 
     Args:
         left: `[rows, depth]`, with a depth that is a multiple of 8.
         right: `[depth, columns]`, transposed or not. Or `[2, depth, columns]`, transposed: two matrices, each of
             which gives one half of every tile.
+        finish: A Gluon function, called as `finish(halves, row, tile_column, rows, *arguments)`. `halves` is the tile
+            in shared memory as `[2, 128, 128]`, with zeros beyond the edges; `row` is its first row, of `rows`;
+            `tile_column` counts tiles.
+        arguments: Passed on to `finish`; a tensor arrives as a pointer.
         only_if: A flag on the device. Where it is false, nothing is done.
     """
     rows, depth = left.shape
@@ -62,7 +71,8 @@ def product(
 
 
 @gluon.jit
-def strip(halves: gl.base_value, HALF: gl.constexpr, INDEX: gl.constexpr) -> gl.tensor:
+def strip(halves: gl.shared_memory_descriptor, HALF: gl.constexpr, INDEX: gl.constexpr) -> gl.tensor:
+    """Load strip `INDEX` of one half of a tile into registers."""
     return halves.index(HALF).slice(INDEX * STRIP_ROWS, STRIP_ROWS).load(STRIP)
 
 
@@ -74,19 +84,23 @@ def strip_indices() -> tuple[gl.tensor, gl.tensor]:
 
 
 class _Operands(NamedTuple):
-    left: Any
-    right: Any
-    left_stages: Any
-    right_stages: Any
-    loaded: Any
-    depth: Any
+    """The two matrices, and their ring of buffers in shared memory."""
+
+    left: tma.tensor_descriptor
+    right: tma.tensor_descriptor
+    left_stages: gl.shared_memory_descriptor
+    right_stages: gl.shared_memory_descriptor
+    loaded: gl.shared_memory_descriptor
+    """For each stage: the copy engine has filled it."""
+    depth: gl.tensor
 
 
 @gluon.jit(do_not_specialize=["rows", "down", "across", "depth"])
 def _product(
-    left: gl.base_value, right: gl.base_value, only_if: gl.base_value, rows: gl.tensor, down: gl.tensor,
-    across: gl.tensor, depth: gl.tensor, FINISH: gl.constexpr, arguments: gl.base_value,
+    left: tma.tensor_descriptor, right: tma.tensor_descriptor, only_if: gl.base_value, rows: gl.tensor, down: gl.tensor,
+    across: gl.tensor, depth: gl.tensor, FINISH: gl.constexpr, arguments: gl.tuple,
 ) -> None:  # fmt: skip
+    """The result has `down` x `across` tiles. The barriers `filled` and `emptied` pass `halves` back and forth."""
     if only_if is not None:
         if not gl.load(only_if):
             return
@@ -97,7 +111,7 @@ def _product(
     gl.warp_specialize(
         [
             (_multiply, (operands, halves, filled, emptied, down, across)),
-            (_finish, (FINISH, arguments, halves, filled, emptied, rows, down, across)),
+            (_run_epilogue, (FINISH, arguments, halves, filled, emptied, rows, down, across)),
         ],
         [4],
         [168],
@@ -105,44 +119,54 @@ def _product(
 
 
 @gluon.jit
-def _place(tile: gl.tensor, down: gl.tensor, across: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+def _tile_corner(tile: gl.tensor, down: gl.tensor, across: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    """The first row of the tile with this number, and its column in tiles."""
     first, within = tile // (_BAND * across) * _BAND, tile % (_BAND * across)
     height = gl.minimum(down - first, _BAND)
     return (first + within % height) * TILE_ROWS, within // height
 
 
 @gluon.jit
-def _fetch(operands: gl.base_value, cursor: gl.base_value, use: gl.tensor, down: gl.tensor, across: gl.tensor) -> Any:
-    """Start the loads at `cursor`, which runs ahead of the products, into the next tile too; and move it on."""
+def _load_operands(
+    operands: _Operands, cursor: gl.tuple, use: gl.tensor, down: gl.tensor, across: gl.tensor
+) -> gl.tuple:
+    """Start the loads at `cursor`, and return the next cursor. It runs ahead of the products, across tiles too."""
     tile, row, column, start = cursor
     stage, wanted = use % _STAGES, tile < down * across
     loaded, right = operands.loaded.index(stage), operands.right
     mbarrier.expect(loaded, (TILE_ROWS + TILE_COLUMNS) * _DEPTH * 2, wanted)
-    tma.async_copy_global_to_shared(operands.left, [row, start], loaded, operands.left_stages.index(stage), wanted)
+    tma_load(operands.left, [row, start], loaded, operands.left_stages.index(stage), wanted)
     if len(right.block_shape) == 3:
         corner = [0, column * 128, start]
     elif right.block_shape[0] == TILE_COLUMNS:
         corner = [column * TILE_COLUMNS, start]
     else:
         corner = [start, column * TILE_COLUMNS]
-    tma.async_copy_global_to_shared(right, corner, loaded, operands.right_stages.index(stage), wanted)
+    tma_load(right, corner, loaded, operands.right_stages.index(stage), wanted)
     start += _DEPTH
     if start >= operands.depth:
         tile += gl.num_programs(0)
-        row, column = _place(gl.minimum(tile, down * across - 1), down, across)
+        row, column = _tile_corner(gl.minimum(tile, down * across - 1), down, across)
         start = 0
     return tile, row, column, start
 
 
 @gluon.jit
+def _round_in_pairs(x: gl.tensor) -> gl.tensor:
+    """`x.to(bfloat16)`. Triton 3.8 may convert one number at a time, and `ptxas` then serializes the products."""
+    return gl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,r,r", [x], gl.bfloat16, True, 2)
+
+
+@gluon.jit
 def _multiply(
-    operands: gl.base_value, halves: gl.base_value, filled: gl.base_value, emptied: gl.base_value, down: gl.tensor,
-    across: gl.tensor,
+    operands: _Operands, halves: gl.shared_memory_descriptor, filled: gl.shared_memory_descriptor,
+    emptied: gl.shared_memory_descriptor, down: gl.tensor, across: gl.tensor,
 ) -> None:  # fmt: skip
-    row, column = _place(gl.program_id(0), down, across)
+    """The eight warps that load and multiply."""
+    row, column = _tile_corner(gl.program_id(0), down, across)
     cursor = gl.program_id(0), row, column, gl.to_tensor(0)
     for stage in range(_STAGES):
-        cursor = _fetch(operands, cursor, stage, down, across)
+        cursor = _load_operands(operands, cursor, stage, down, across)
     use, done = 0, 0
     for _ in range(gl.program_id(0), down * across, gl.num_programs(0)):
         sums = gl.zeros((TILE_ROWS, TILE_COLUMNS), gl.float32, _SUMS)
@@ -156,31 +180,33 @@ def _multiply(
             left = operands.left_stages.index(use % _STAGES)
             sums = warpgroup_mma_wait(1, deps=[warpgroup_mma(left, right, sums, use_acc=start > 0, is_async=True)])
             if start > 0:
-                gl.thread_barrier()  # all warps are through with the stage before
-                cursor = _fetch(operands, cursor, use - 1, down, across)
+                sync_warps()  # all warps have read the previous stage
+                cursor = _load_operands(operands, cursor, use - 1, down, across)
             use += 1
-        tile = warpgroup_mma_wait(0, deps=[sums]).to(halves.dtype)
-        gl.thread_barrier()
-        cursor = _fetch(operands, cursor, use - 1, down, across)
+        tile = _round_in_pairs(warpgroup_mma_wait(0, deps=[sums]))
+        sync_warps()
+        cursor = _load_operands(operands, cursor, use - 1, down, across)
         first, second = tile.reshape(TILE_ROWS, 2, 128).permute(0, 2, 1).split()
         await_room(emptied, done)
         halves.index(0).store(first)
         halves.index(1).store(second)
-        gl.thread_barrier()
+        sync_warps()
         mbarrier.arrive(filled.index(0))
         done += 1
 
 
 @gluon.jit
-def _finish(
-    FINISH: gl.constexpr, arguments: gl.base_value, halves: gl.base_value, filled: gl.base_value,
-    emptied: gl.base_value, rows: gl.tensor, down: gl.tensor, across: gl.tensor,
+def _run_epilogue(
+    FINISH: gl.constexpr, arguments: gl.tuple, halves: gl.shared_memory_descriptor,
+    filled: gl.shared_memory_descriptor, emptied: gl.shared_memory_descriptor, rows: gl.tensor, down: gl.tensor,
+    across: gl.tensor,
 ) -> None:  # fmt: skip
+    """The four warps that run the epilogue."""
     done = 0
     for tile in range(gl.program_id(0), down * across, gl.num_programs(0)):
-        row, column = _place(tile, down, across)
+        row, column = _tile_corner(tile, down, across)
         await_use(filled, done)
         FINISH(halves, row, column, rows, *arguments)
-        gl.thread_barrier()
+        sync_warps()
         mbarrier.arrive(emptied.index(0))
         done += 1

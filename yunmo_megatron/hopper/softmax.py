@@ -1,8 +1,8 @@
 """Cross-entropy inside the output layer's product, so that no pass over the logits is left.
 
 The product writes exp(logit - shift), and each tile's row sums. Dividing by the total is left to the caller, who
-scales each row anyway. The shift is the label's logit, so the total is e to the loss. Where a logit lies so far above
-that sums could overflow, the device runs the product again, with that row's largest logit as its shift.
+scales each row anyway. The shift is the label's logit, so the total is exp(loss). If some logit exceeds its row's
+shift by so much that sums could overflow, the GPU runs the product again, with that row's largest logit as its shift.
 """
 
 import torch
@@ -24,7 +24,7 @@ from yunmo_megatron.hopper.product import (
 from yunmo_megatron.hopper.shared import LOG2_E
 
 _HEADROOM = 40.0
-"""In nats. bf16 and fp32 reach 88, which leaves room for sums over the vocabulary and for the reciprocal."""
+"""The most that a logit may exceed its shift. exp overflows at 88; the rest is for the sum and its reciprocal."""
 
 
 def softmax_in_product(
@@ -32,7 +32,14 @@ def softmax_in_product(
 ) -> tuple[Tensor, Tensor]:
     """Each token's loss, and the factor by which its row of `out` becomes `softmax - one_hot`.
 
-    Both are 0 for a negative label. Rows of `weight` from `real_rows` on are padding; its sizes are multiples of 8.
+    Both are `[tokens]` in fp32, and 0 for a negative label.
+
+    Args:
+        hidden: The output layer's input, `[tokens, width]`, where `width` is a multiple of 8.
+        weight: The output layer's weight, `[vocabulary, width]`, where `vocabulary` is a multiple of 8.
+        labels: `[tokens]`.
+        real_rows: The rows of `weight` from this one on are padding, and get no probability.
+        out: Contiguous `[tokens, vocabulary]`, which is overwritten.
     """
     counted, targets = labels >= 0, labels.clamp_min(0)
     with torch.autocast("cuda", enabled=False):
@@ -45,28 +52,29 @@ def softmax_in_product(
 
     run(label_logits, hidden.new_ones((), dtype=torch.bool))
     largest = peaks.amax(0)
-    far = largest - label_logits > _HEADROOM
-    run(torch.where(far, largest, label_logits), far.any())
+    too_far = largest - label_logits > _HEADROOM
+    run(torch.where(too_far, largest, label_logits), too_far.any())
     totals, at_label = sums.sum(0), out.gather(1, targets[:, None])[:, 0].float()
     out.scatter_(1, targets[:, None], (at_label - totals).to(out.dtype)[:, None])
     # `at_label` is 1, unless the product rounded the label's logit the other way.
-    losses = totals.log() - torch.where(far, label_logits - largest, at_label.log())
+    losses = totals.log() - torch.where(too_far, label_logits - largest, at_label.log())
     return losses * counted, counted / totals
 
 
 @gluon.jit
 def _exponentiate(
-    halves: gl.base_value, row: gl.tensor, tile_column: gl.tensor, rows: gl.tensor, shifts: gl.tensor, out: gl.tensor,
-    sums: gl.tensor, peaks: gl.tensor, WIDTH: gl.constexpr, REAL: gl.constexpr,
+    halves: gl.shared_memory_descriptor, row: gl.tensor, tile_column: gl.tensor, rows: gl.tensor, shifts: gl.tensor,
+    out: gl.tensor, sums: gl.tensor, peaks: gl.tensor, WIDTH: gl.constexpr, REAL: gl.constexpr,
 ) -> None:  # fmt: skip
+    """The epilogue. `sums` and `peaks`, `[tile columns, rows]`, take each row's total and largest logit in the tile."""
     down, across = strip_indices()
-    own = gl.arange(0, STRIP_ROWS, gl.SliceLayout(1, STRIP))
-    fetched: gl.tuple = ()
+    strip_rows = gl.arange(0, STRIP_ROWS, gl.SliceLayout(1, STRIP))
+    strip_shifts: gl.tuple = ()
     for index in gl.static_range(STRIPS):
-        tokens = row + index * STRIP_ROWS + own
-        fetched += (gl.load(shifts + tokens, tokens < rows, other=0.0),)
+        tokens = row + index * STRIP_ROWS + strip_rows
+        strip_shifts += (gl.load(shifts + tokens, tokens < rows, other=0.0),)
     for index in gl.static_range(STRIPS):
-        first, shift = row + index * STRIP_ROWS, fetched[index][:, None]
+        first, shift = row + index * STRIP_ROWS, strip_shifts[index][:, None]
         for half in gl.static_range(2):
             column = tile_column * TILE_COLUMNS + half * 128
             logits = strip(halves, half, index).to(gl.float32)
@@ -84,6 +92,6 @@ def _exponentiate(
                 total, peak = powers, logits
             else:
                 total, peak = total + powers, gl.maximum(peak, logits)
-        at = tile_column.to(gl.int64) * rows + first + own
-        gl.store(sums + at, gl.sum(total, 1), first + own < rows)
-        gl.store(peaks + at, gl.max(peak, 1), first + own < rows)
+        offsets = tile_column.to(gl.int64) * rows + first + strip_rows
+        gl.store(sums + offsets, gl.sum(total, 1), first + strip_rows < rows)
+        gl.store(peaks + offsets, gl.max(peak, 1), first + strip_rows < rows)

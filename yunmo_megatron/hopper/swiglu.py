@@ -1,10 +1,8 @@
 """A SwiGLU block whose activation, forward and backward, happens inside the neighbouring matrix products."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
+from torch.autograd.function import FunctionCtx, once_differentiable
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
@@ -13,36 +11,49 @@ from yunmo_megatron.hopper.shared import LOG2_E
 from yunmo_megatron.memory.gradients import WeightGradient, add_product
 
 _AHEAD = gl.constexpr(2)
-"""Strips whose gate and up are on their way while one is worked on."""
+"""How many strips ahead the backward epilogue loads the saved gate and up."""
 
 
 def swiglu_block(x: Tensor, gate_and_up: Tensor, down: Tensor) -> Tensor:
     """`(silu(x @ gate.T) * (x @ up.T)) @ down.T`, for widths that are multiples of 8.
 
     The weights must get gradients only through this package (see `WeightGradient.finish`).
+
+    Args:
+        x: `[..., hidden]`. The result has the same shape.
+        gate_and_up: `[2 * width, hidden]`: all rows of the gate, then all of the up projection.
+        down: `[hidden, width]`.
     """
     return _SwigluBlock.apply(x, gate_and_up, down)
 
 
+class _Context(FunctionCtx):
+    """What the backward pass finds in `ctx`."""
+
+    weights: tuple[Tensor, Tensor]
+    saved_tensors: tuple[Tensor, ...]
+    needs_input_grad: tuple[bool, ...]
+
+
 class _SwigluBlock(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, gate_and_up: Tensor, down: Tensor) -> Tensor:
+    def forward(ctx: _Context, x: Tensor, gate_and_up: Tensor, down: Tensor) -> Tensor:
         rows, width = x.flatten(0, -2), down.shape[1]
-        both, active = rows.new_empty(len(rows), 2 * width), rows.new_empty(len(rows), width)
-        product(rows, gate_and_up.unflatten(0, (2, width)).mT, _activate, (both, active, gl.constexpr(width)))
+        gate_up, activation = rows.new_empty(len(rows), 2 * width), rows.new_empty(len(rows), width)
+        product(rows, gate_and_up.unflatten(0, (2, width)).mT, _activate, (gate_up, activation, gl.constexpr(width)))
         ctx.weights = gate_and_up, down  # a checkpoint would hand back saved tensors without their `main_grad`
-        ctx.save_for_backward(rows, both, active)
-        return torch.nn.functional.linear(active.view(*x.shape[:-1], width), down)
+        ctx.save_for_backward(rows, gate_up, activation)
+        return torch.nn.functional.linear(activation.view(*x.shape[:-1], width), down)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
-        (rows, both, active), (gate_and_up, down) = ctx.saved_tensors, ctx.weights
-        drows, dboth = dout.flatten(0, -2), torch.empty_like(both)
-        product(drows, down, _differentiate, (both, dboth, gl.constexpr(down.shape[1])))
-        dx = (dboth @ gate_and_up).view(*dout.shape[:-1], -1) if ctx.needs_input_grad[0] else None
+    def backward(ctx: _Context, dout: Tensor) -> tuple[Tensor | None, ...]:
+        (rows, gate_up, activation), (gate_and_up, down) = ctx.saved_tensors, ctx.weights
+        drows, dgate_up = dout.flatten(0, -2), torch.empty_like(gate_up)
+        product(drows, down, _differentiate, (gate_up, dgate_up, gl.constexpr(down.shape[1])))
+        dx = (dgate_up @ gate_and_up).view(*dout.shape[:-1], -1) if ctx.needs_input_grad[0] else None
         dweights: list[Tensor | None] = [None, None]
-        for index, (outer, inner) in enumerate(((dboth, rows), (drows, active))):
+        for index, (outer, inner) in enumerate(((dgate_up, rows), (drows, activation))):
             if ctx.needs_input_grad[1 + index]:
                 gradient = WeightGradient(ctx.weights[index])
                 add_product(gradient.total, outer.T, inner)
@@ -57,7 +68,7 @@ def _sigmoid(x: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _locate(row: gl.tensor, column: gl.tensor, rows: gl.tensor, WIDTH: gl.constexpr, STRIDE: gl.constexpr) -> Any:
+def _locate(row: gl.tensor, column: gl.tensor, rows: gl.tensor, WIDTH: gl.constexpr, STRIDE: gl.constexpr) -> gl.tuple:
     """A strip's offset in a matrix, its elements' offsets from there, and which of them exist."""
     down, across = strip_indices()
     inside = down < rows - row
@@ -68,19 +79,20 @@ def _locate(row: gl.tensor, column: gl.tensor, rows: gl.tensor, WIDTH: gl.conste
 
 @gluon.jit
 def _activate(
-    halves: gl.base_value, row: gl.tensor, tile_column: gl.tensor, rows: gl.tensor, both: gl.tensor, active: gl.tensor,
-    WIDTH: gl.constexpr,
+    halves: gl.shared_memory_descriptor, row: gl.tensor, tile_column: gl.tensor, rows: gl.tensor, gate_up: gl.tensor,
+    activation: gl.tensor, WIDTH: gl.constexpr,
 ) -> None:  # fmt: skip
+    """The forward epilogue. The tile's halves are gate and up: they are saved, and `silu(gate) * up` is stored."""
     for index in gl.static_range(STRIPS):
         gate, up = strip(halves, 0, index), strip(halves, 1, index)
         start, offsets, inside = _locate(row + index * STRIP_ROWS, tile_column * 128, rows, WIDTH, 2 * WIDTH)
-        gl.store(both + start + offsets, gate, inside, eviction_policy=ONCE)
-        gl.store(both + start + WIDTH + offsets, up, inside, eviction_policy=ONCE)
+        gl.store(gate_up + start + offsets, gate, inside, eviction_policy=ONCE)
+        gl.store(gate_up + start + WIDTH + offsets, up, inside, eviction_policy=ONCE)
         start, offsets, inside = _locate(row + index * STRIP_ROWS, tile_column * 128, rows, WIDTH, WIDTH)
-        wide = gate.to(gl.float32)
+        gate32 = gate.to(gl.float32)
         gl.store(
-            active + start + offsets,
-            (wide * _sigmoid(wide) * up.to(gl.float32)).to(gate.dtype),
+            activation + start + offsets,
+            (gate32 * _sigmoid(gate32) * up.to(gl.float32)).to(gate.dtype),
             inside,
             eviction_policy=ONCE,
         )
@@ -88,24 +100,27 @@ def _activate(
 
 @gluon.jit
 def _differentiate(
-    halves: gl.base_value, row: gl.tensor, tile_column: gl.tensor, rows: gl.tensor, both: gl.tensor, dboth: gl.tensor,
-    WIDTH: gl.constexpr,
+    halves: gl.shared_memory_descriptor, row: gl.tensor, tile_column: gl.tensor, rows: gl.tensor, gate_up: gl.tensor,
+    dgate_up: gl.tensor, WIDTH: gl.constexpr,
 ) -> None:  # fmt: skip
-    fetched: gl.tuple = ()
+    """The backward epilogue. The tile is the activation's gradient, from which those of gate and up are stored."""
+    prefetched: gl.tuple = ()
     for step in gl.static_range(2 * STRIPS + _AHEAD):
         if step < 2 * STRIPS:
             column = tile_column * TILE_COLUMNS + step % 2 * 128
             start, offsets, inside = _locate(row + step // 2 * STRIP_ROWS, column, rows, WIDTH, 2 * WIDTH)
             gate, up = (
-                gl.load(both + start + offsets, inside, eviction_policy=ONCE),
-                gl.load(both + start + WIDTH + offsets, inside, eviction_policy=ONCE),
+                gl.load(gate_up + start + offsets, inside, eviction_policy=ONCE),
+                gl.load(gate_up + start + WIDTH + offsets, inside, eviction_policy=ONCE),
             )
-            fetched += ((gate, up, start, offsets, inside),)
+            prefetched += ((gate, up, start, offsets, inside),)
         if step >= _AHEAD:
-            gate, up, start, offsets, inside = fetched[step - _AHEAD]
-            wide = gate.to(gl.float32)
-            share = _sigmoid(wide)
-            dshared = strip(halves, (step - _AHEAD) % 2, (step - _AHEAD) // 2).to(gl.float32) * share
-            dgate = dshared * up.to(gl.float32) * (1 + wide * (1 - share))
-            gl.store(dboth + start + offsets, dgate.to(gate.dtype), inside, eviction_policy=ONCE)
-            gl.store(dboth + start + WIDTH + offsets, (dshared * wide).to(gate.dtype), inside, eviction_policy=ONCE)
+            gate, up, start, offsets, inside = prefetched[step - _AHEAD]
+            gate32 = gate.to(gl.float32)
+            sigmoid = _sigmoid(gate32)
+            dscaled = strip(halves, (step - _AHEAD) % 2, (step - _AHEAD) // 2).to(gl.float32) * sigmoid
+            dgate = dscaled * up.to(gl.float32) * (1 + gate32 * (1 - sigmoid))
+            gl.store(dgate_up + start + offsets, dgate.to(gate.dtype), inside, eviction_policy=ONCE)
+            gl.store(
+                dgate_up + start + WIDTH + offsets, (dscaled * gate32).to(gate.dtype), inside, eviction_policy=ONCE
+            )
