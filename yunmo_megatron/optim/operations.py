@@ -1,5 +1,7 @@
 """The two operations that Muon is made of, on Triton kernels where those apply and in plain PyTorch elsewhere."""
 
+import functools
+
 import torch
 from torch import Tensor
 
@@ -29,6 +31,15 @@ def reciprocal(norm: Tensor) -> Tensor:
     return norm.clamp_min(1e-30).reciprocal()
 
 
+@functools.cache
+def has_copy_engine(device: torch.device) -> bool:
+    """Whether the device has TMA, as NVIDIA's GPUs do from Hopper on.
+
+    Without it, the symmetric kernel's tile loads compile to loads of one number each, so the library's product is used.
+    """
+    return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) >= (9, 0)
+
+
 def symmetric_product(
     left: Tensor,
     right: Tensor,
@@ -43,7 +54,8 @@ def symmetric_product(
     The result is symmetric to the bit. The Gram form amplifies any difference between the two triangles.
     """
     size, depth = left.shape[1:]
-    if left.is_cuda and left.element_size() == 2 and size >= _KERNEL_MIN_SIZE and size % 8 == depth % 8 == 0:
+    fits = left.element_size() == 2 and size >= _KERNEL_MIN_SIZE and size % 8 == depth % 8 == 0
+    if fits and has_copy_engine(left.device):
         from yunmo_megatron.optim import kernels
 
         return kernels.symmetric_product(left, right, addend, alpha, beta, diagonal)

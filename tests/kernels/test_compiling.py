@@ -1,0 +1,108 @@
+"""What the installed Triton makes of our kernels for Hopper, and where they are chosen. No GPU is needed."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import triton
+from torch._subclasses import FakeTensorMode
+
+from yunmo_megatron import hopper
+from yunmo_megatron.optim import kernels, operations
+
+ROOT = Path(__file__).parents[2]
+GLUON = "_attention_forward", "_attention_backward", "_product"
+EVENTS = {
+    "init": r"mbarrier\.init",
+    "arrive": r"mbarrier\.arrive\.shared",
+    "wait": r"mbarrier\.try_wait",
+    "sync": r"\b(?:bar|barrier)\.sync",
+    "fence": r"fence\.proxy\.async",
+    "load": r"cp\.async\.bulk\.tensor\.\dd\.shared",
+    "store": r"cp\.async\.bulk\.tensor\.\dd\.global",
+    "read": r"ldmatrix|ld\.shared",
+    "write": r"stmatrix|st\.shared",
+    "multiply": r"wgmma\.mma_async",
+    "finish": r"wgmma\.wait_group",
+}
+
+
+def events(ptx):
+    """The instructions that touch or order shared memory, as words in the text's order, with repeats left out."""
+    found = re.finditer("|".join(f"(?P<{name}>{pattern})" for name, pattern in EVENTS.items()), ptx)
+    return re.sub(r"\b(\w+)( \1\b)+", r"\1", " ".join(match.lastgroup for match in found))
+
+
+def test_every_kernel_compiles_with_its_barriers_and_without_stalls(tmp_path):
+    """One test, so that parallel workers do not each compile."""
+    environment = os.environ | {"TRITON_CACHE_DIR": str(tmp_path), "CUDA_VISIBLE_DEVICES": ""}
+    done = subprocess.run(
+        [sys.executable, "-m", "tests.kernels.compiling"], cwd=ROOT, env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    compiled = json.loads(done.stdout)
+    assert len(compiled) == 13 and sum(kernel["name"] in GLUON for kernel in compiled) == 5
+    for kernel in compiled:
+        name, log = kernel["name"], kernel["log"]
+        assert kernel["shared"] <= 227 * 1024, name
+        assert "Performance Loss" not in log, log  # serialized products, or an ignored `setmaxnreg`
+        assert int(re.search(r"(\d+) bytes stack frame", log)[1]) <= 32, log  # a few registers may spill
+        if name in GLUON:
+            assert_ordered(name, events(kernel["ptx"]))
+
+
+def assert_ordered(name, order):
+    assert re.search(r"init fence (load |write )*sync", order), "no warp may use a barrier before it is initialized"
+    assert order.count("arrive") == order.count("sync arrive") > 0, "one thread arrives for all warps"
+    assert order.count("store") == order.count("write fence sync store"), "the copy engine must see all writes"
+    assert not re.search(r"(wait|read|write|multiply|finish) load", order), "a refill waits for all warps"
+    if name == "_attention_forward":
+        assert order.count("arrive") == order.count("finish sync arrive"), "a stage is released once it has been read"
+    elif name == "_attention_backward":
+        written = order.count("wait write fence sync arrive")
+        assert written == 4, "both loops of both groups wait for room, then make their tile visible to the products"
+        assert order.count("arrive") == written + order.count("finish sync arrive")
+    else:
+        assert re.search(r"wait write (sync write )?sync arrive", order), "a tile is written once there is room"
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """Call it to say which GPU `cuda:0` is."""
+
+    def pretend(capability, hip=None):
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+        monkeypatch.setattr(torch.version, "hip", hip)
+        return torch.device("cuda", 0)
+
+    for module, name in ((hopper, "obstacle"), (operations, "has_copy_engine")):
+        monkeypatch.setattr(module, name, getattr(module, name).__wrapped__)  # without its cache
+    return pretend
+
+
+@pytest.mark.parametrize(
+    ("version", "runs"),
+    [("3.5.1", False), ("3.6.0", True), ("3.6.0+git9844da95", True), ("3.9.0", True), ("3.10.0", False)],
+)
+def test_the_hopper_kernels_run_only_on_a_checked_triton(gpu, monkeypatch, version, runs):
+    monkeypatch.setattr(triton, "__version__", version)
+    assert hopper.obstacle(gpu((9, 0)), torch.bfloat16) == (None if runs else f"Triton {version} is not 3.6 to 3.9")
+
+
+@pytest.mark.parametrize(
+    ("capability", "hip", "chosen"),
+    [((8, 0), None, False), ((8, 9), None, False), ((9, 0), None, True), ((10, 0), None, True), ((9, 4), "7.0", False)],
+    ids=["A100", "L40", "H100", "B200", "MI300"],
+)
+def test_muon_takes_its_symmetric_kernel_only_where_tiles_load_whole(gpu, monkeypatch, capability, hip, chosen):
+    calls = []
+    monkeypatch.setattr(kernels, "symmetric_product", lambda *arguments: calls.append(arguments))
+    with FakeTensorMode():
+        x = torch.empty(2, 512, 1024, dtype=torch.float16, device=gpu(capability, hip))
+        result = operations.symmetric_product(x, x)
+    assert len(calls) == chosen and (chosen or result.shape == (2, 512, 512))
