@@ -15,7 +15,7 @@ from tests.compare import assert_close
 from tests.hub.probe import record_first_batch
 from tests.runs import CP, EP, PP, SMALL, TP, tensors, train
 from yunmo_megatron.cli import main
-from yunmo_megatron.hub.links import links_of
+from yunmo_megatron.model.families import links_of
 
 SIZES = {
     "vocab_size": 300,
@@ -50,8 +50,8 @@ ONE_BATCH = "--seq-length 160 --micro-batch-size 2 --train-iters 1 --clip-grad 1
 
 
 def saved_model(name, folder, **changes):
-    kind, own = MODELS[name]
-    config = transformers.AutoConfig.for_model(kind, **SIZES | own | changes)
+    model_type, fields = MODELS[name]
+    config = transformers.AutoConfig.for_model(model_type, **SIZES | fields | changes)
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
     for tensor in model.state_dict().values():
         tensor += 0.1 * torch.randn_like(tensor)  # so that no norm is all ones, and no bias all zeros

@@ -1,4 +1,4 @@
-"""`export-hf`."""
+"""The `export-hf` command: from a Megatron checkpoint to a folder that transformers loads."""
 
 import shutil
 from argparse import Namespace
@@ -12,8 +12,8 @@ from yunmo_megatron.config import ModelGeometry
 from yunmo_megatron.config.files import whole_folder
 from yunmo_megatron.data.tokenizers import Tokenizer, load_tokenizer
 from yunmo_megatron.errors import ConfigError
-from yunmo_megatron.hub.to_config import config_of
 from yunmo_megatron.hub.weights import export_weights
+from yunmo_megatron.model.families import config_of
 from yunmo_megatron.model.geometry import Geometry
 from yunmo_megatron.planning.plan import manifest_of_recipe
 from yunmo_megatron.registry import Catalog
@@ -25,6 +25,7 @@ _SPECIAL_TOKENS = "bos_token_id", "eos_token_id", "pad_token_id"
 
 
 def export_hf(args: Namespace) -> None:
+    """Write the weights, config and tokenizer of `args.checkpoint` to the folder `args.output`."""
     from transformers import AutoConfig, AutoTokenizer
 
     if not args.max_shard_gib > 0:
@@ -37,7 +38,7 @@ def export_hf(args: Namespace) -> None:
     if stored is None and args.recipe is None:
         raise ConfigError(f"{checkpoint} has no manifest to say what model it is. Describe it with --recipe.")
     manifest = stored or manifest_of_recipe(args.recipe)
-    _refuse_foreign_maths([name for name in manifest["patches"] if name not in args.ignore_patch])
+    _check_third_party_patches([name for name in manifest["patches"] if name not in args.ignore_patch])
     tokenizer = _tokenizer_of(checkpoint, manifest, args.tokenizer)
     config = AutoConfig.for_model(**dict.fromkeys(_SPECIAL_TOKENS) | _config_arguments(manifest, tokenizer))
     config.architectures = [type(config).__name__.replace("Config", "ForCausalLM")]
@@ -60,7 +61,8 @@ def export_hf(args: Namespace) -> None:
         print("The run recorded no tokenizer, so the model has none. To add one, name it with --tokenizer.")
 
 
-def _refuse_foreign_maths(names: list[str]) -> None:
+def _check_third_party_patches(names: list[str]) -> None:
+    """Raise if one of the named patches is a third party's and may change what the model computes."""
     catalog = Catalog.installed()
     for name in (name for name in names if catalog.providers.get(name) != OUR_DISTRIBUTION):
         patch = catalog.patches.get(name)
@@ -73,18 +75,21 @@ def _refuse_foreign_maths(names: list[str]) -> None:
 
 
 def _tokenizer_of(checkpoint: Path, manifest: dict[str, Any], named: str | None) -> Tokenizer | None:
-    record, beside = manifest["tokenizer"], checkpoint.parent / "tokenizer"
+    """The tokenizer to export: the one `named` by `--tokenizer`, or else the run's. It must match the run's."""
+    record, copy = manifest["tokenizer"], checkpoint.parent / "tokenizer"
     if record is None:
         name = named or manifest["megatron"].get("tokenizer-model")
         return load_tokenizer(name) if name else None
-    own = "bytes" if record["fingerprint"] == "bytes" else str(beside) if beside.is_dir() else record["name"]
-    tokenizer = load_tokenizer(named or own)
+    recorded = "bytes" if record["fingerprint"] == "bytes" else str(copy) if copy.is_dir() else record["name"]
+    name = named or recorded
+    tokenizer = load_tokenizer(name)
     if tokenizer.record()["fingerprint"] != record["fingerprint"]:
-        raise ConfigError(f"The model was trained with the tokenizer {record['name']}, which is not {named or own}.")
+        raise ConfigError(f"The model was trained with the tokenizer {record['name']}, which is not {name}.")
     return tokenizer
 
 
 def _config_arguments(manifest: dict[str, Any], tokenizer: Tokenizer | None) -> dict[str, Any]:
+    """The arguments of `AutoConfig.for_model`, from the flags that the manifest records."""
     flags = {flag: value for flag, value in manifest["megatron"].items() if value is not None}
     geometry = Geometry.of(to_namespace(flags), ModelGeometry(**manifest["model"]))
     if not (geometry.vocabulary or tokenizer):

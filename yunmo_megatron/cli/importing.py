@@ -1,4 +1,4 @@
-"""`import-hf`."""
+"""The `import-hf` command: from a Hugging Face model to a Megatron checkpoint and a recipe that trains it."""
 
 import shutil
 from argparse import Namespace
@@ -14,16 +14,17 @@ from yunmo_megatron.config.files import whole_folder
 from yunmo_megatron.config.recipe import RECIPE_FORMAT
 from yunmo_megatron.data.tokenizers import load_tokenizer
 from yunmo_megatron.errors import ConfigError
-from yunmo_megatron.hub.from_config import sections_of
 from yunmo_megatron.hub.model_files import TensorFiles, fetch, read_config
 from yunmo_megatron.hub.weights import import_weights
+from yunmo_megatron.model.families import sections_of
 from yunmo_megatron.model.geometry import Geometry
 from yunmo_megatron.planning.plan import manifest_of_recipe
 from yunmo_megatron.training.flags import to_namespace
 
 _TOKENIZER_FILES = "tokenizer.json", "tokenizer.model", "vocab.json", "tiktoken.model"
-_CPU_UP_TO_PARAMETERS = 200_000_000
-_TO_TRAIN_ON = {
+_MAX_CPU_PARAMETERS = 200_000_000
+"""The recipe of a model up to this size also runs on a machine with no GPU."""
+_TRAINING_DEFAULTS = {
     "hidden-dropout": 0,
     "attention-dropout": 0,
     "micro-batch-size": 1,
@@ -37,18 +38,19 @@ _TO_TRAIN_ON = {
 
 
 def import_hf(args: Namespace) -> None:
+    """Write the checkpoint, recipe and tokenizer of `args.model` to the folder `args.output`."""
     config = read_config(fetch(args.model, "config.json"))
     flags, model = sections_of(config)
     with whole_folder(args.output) as folder:
         source = fetch(args.model, "*.json", "model*.safetensors", "*.model", "*.txt", "*.jinja")
         dtype = import_weights(TensorFiles(source), config, folder / "release")
         flags |= {"bf16": dtype != torch.float32, "seq-length": min(2048, config.max_position_embeddings)}
-        flags |= _TO_TRAIN_ON | {"load": "{recipe_dir}"}
-        record = _carry_tokenizer(source, folder / "tokenizer")
+        flags |= _TRAINING_DEFAULTS | {"load": "{recipe_dir}"}
+        record = _copy_tokenizer(source, folder / "tokenizer")
         if record:
             flags |= {"tokenizer-type": "HuggingFaceTokenizer", "tokenizer-model": "{recipe_dir}/tokenizer"}
         parameters = Geometry.of(to_namespace(flags), ModelGeometry(**model)).parameters
-        patches = {"cpu": "auto"} if parameters <= _CPU_UP_TO_PARAMETERS else {}
+        patches = {"cpu": "auto"} if parameters <= _MAX_CPU_PARAMETERS else {}
         recipe = {"format": RECIPE_FORMAT, "patches": patches, "model": model, "megatron": flags}
         (folder / "recipe.yaml").write_text(yaml.safe_dump(recipe, sort_keys=False))
         manifest = manifest_of_recipe(str(folder / "recipe.yaml")) | {
@@ -59,7 +61,8 @@ def import_hf(args: Namespace) -> None:
     print(f"Imported {parameters / 1e6:,.1f}M parameters. Train on with --recipe {args.output / 'recipe.yaml'}")
 
 
-def _carry_tokenizer(source: Path, folder: Path) -> dict[str, Any] | None:
+def _copy_tokenizer(source: Path, folder: Path) -> dict[str, Any] | None:
+    """Save the tokenizer in `source` to `folder`. Returns its record, or None if the model has no usable one."""
     try:
         if not any((source / name).exists() for name in _TOKENIZER_FILES):
             raise ConfigError("The model has no tokenizer files.")

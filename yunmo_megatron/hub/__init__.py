@@ -1,1 +1,4 @@
-"""Hugging Face models in and out, tensor by tensor, with neither a model in memory nor ranks."""
+"""Converting between Hugging Face's files and Megatron's checkpoints, one tensor at a time, in a single process.
+
+Nothing here depends on a model's architecture: that is in `yunmo_megatron.model.families`.
+"""

@@ -1,4 +1,4 @@
-"""Tensors of a Megatron `torch_dist` checkpoint, one at a time and whole, with neither Megatron nor ranks."""
+"""Reading and writing a Megatron `torch_dist` checkpoint one unsharded tensor at a time, without Megatron."""
 
 import io
 import json
@@ -7,7 +7,6 @@ import re
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,13 +21,23 @@ from torch.distributed.checkpoint.metadata import (
 )
 
 from yunmo_megatron.errors import ConfigError
-from yunmo_megatron.hub.links import Link
+from yunmo_megatron.model.families.links import Link
 
-_DATA = "__0_0.distcp"
+_DATA_FILE = "__0_0.distcp"
 _COMMON_STATE = {"checkpoint_version": 3.1, "iteration": 0, "content_metadata": {"singleton_local_shards": False}}
 
 
 class CheckpointReader:
+    """Reads the tensors of a checkpoint that was saved at any parallel layout.
+
+    Args:
+        checkpoint: One step's folder, such as `run/iter_0000100`.
+
+    Attributes:
+        shapes: The unsharded shape of each tensor, by its key.
+        dtypes: The dtype of each tensor, by its key.
+    """
+
     def __init__(self, checkpoint: Path) -> None:
         if not (checkpoint / ".metadata").is_file():
             raise ConfigError(f"{checkpoint} is not a checkpoint in Megatron's torch_dist format.")
@@ -37,42 +46,58 @@ class CheckpointReader:
         entries = metadata.state_dict_metadata
         self.checkpoint = checkpoint
         self._tensors = {key: entry for key, entry in entries.items() if isinstance(entry, TensorStorageMetadata)}
-        self._places = {(index.fqn, index.offset): place for index, place in metadata.storage_data.items()}
+        self._locations = {(index.fqn, index.offset): where for index, where in metadata.storage_data.items()}
         self.shapes = {key: tuple(entry.size) for key, entry in self._tensors.items()}
         self.dtypes = {key: entry.properties.dtype for key, entry in self._tensors.items()}
 
     def read(self, key: str, leading: tuple[int, ...] = ()) -> Tensor:
-        """The tensor, or its entry at the `leading` indices: Megatron stacks layers, and experts, in one tensor."""
+        """Assemble a tensor from its shards, on the CPU.
+
+        Args:
+            key: The tensor's key in the checkpoint.
+            leading: Indices into its first dimensions, to read one of the layers or experts that Megatron stacks.
+
+        Returns:
+            A tensor of the shape `shapes[key][len(leading):]`.
+        """
         entry, depth = self._tensors[key], len(leading)
         whole = torch.zeros(entry.size[depth:], dtype=entry.properties.dtype)
         for chunk in entry.chunks:
-            inside = [index - offset for index, offset in zip(leading, chunk.offsets, strict=False)]
-            if all(0 <= index < size for index, size in zip(inside, chunk.sizes, strict=False)):
-                place = self._places[key, chunk.offsets]
-                with (self.checkpoint / place.relative_path).open("rb") as file:
-                    file.seek(place.offset)
-                    part = torch.load(io.BytesIO(file.read(place.length)), map_location="cpu", weights_only=True)
+            within_chunk = [index - offset for index, offset in zip(leading, chunk.offsets, strict=False)]
+            if all(0 <= index < size for index, size in zip(within_chunk, chunk.sizes, strict=False)):
+                location = self._locations[key, chunk.offsets]
+                with (self.checkpoint / location.relative_path).open("rb") as file:
+                    file.seek(location.offset)
+                    part = torch.load(io.BytesIO(file.read(location.length)), map_location="cpu", weights_only=True)
                 region = tuple(
                     slice(start, start + size) for start, size in zip(chunk.offsets, chunk.sizes, strict=True)
                 )
-                whole[region[depth:]] = part.view(chunk.sizes)[tuple(inside)]
+                whole[region[depth:]] = part.view(chunk.sizes)[tuple(within_chunk)]
         return whole
 
 
 def write_checkpoint(folder: Path, entries: Iterable[tuple[Link, Tensor]]) -> None:
-    """Weights alone, written as they come. PyTorch's own writer wants all of them in memory."""
-    folder.mkdir(parents=True)
-    metadata, objects = Metadata({}, storage_data={}, version="1.0.0"), dict[str, Any]()
-    with (folder / _DATA).open("wb") as file:
+    """Write a checkpoint that holds weights and no optimizer state.
 
-        def store(index: MetadataIndex, value: Any) -> None:
+    Each tensor is written as it arrives, whereas PyTorch's writer needs all of them in memory at once.
+
+    Args:
+        folder: The folder to create.
+        entries: Each link with its tensor. For a stacked link, that is the one layer's or expert's tensor.
+    """
+    folder.mkdir(parents=True)
+    metadata = Metadata({}, storage_data={}, version="1.0.0")
+    stacks, objects = dict[str, TensorStorageMetadata](), dict[str, object]()
+    with (folder / _DATA_FILE).open("wb") as file:
+
+        def store(index: MetadataIndex, value: object) -> None:
             start = file.tell()
             torch.save(value, file)
-            metadata.storage_data[index] = _StorageInfo(_DATA, start, file.tell() - start)
+            metadata.storage_data[index] = _StorageInfo(_DATA_FILE, start, file.tell() - start)
 
         for link, tensor in entries:
             size, properties = torch.Size((*link.count, *tensor.shape)), TensorProperties(tensor.dtype)
-            entry: Any = metadata.state_dict_metadata.setdefault(link.key, TensorStorageMetadata(properties, size, []))
+            entry = stacks.setdefault(link.key, TensorStorageMetadata(properties, size, []))
             if entry.size != size:
                 raise ConfigError(
                     f"{link.names[0]} does not have the shape that it has in the other layers or experts."
@@ -82,8 +107,9 @@ def write_checkpoint(folder: Path, entries: Iterable[tuple[Link, Tensor]]) -> No
             store(MetadataIndex(link.key, offsets), chunk)
             # Megatron asks for an "extra state" of each linear layer, and of Transformer Engine's core attention.
             module, shard = re.sub(r"\.weight\..*|\.\w+$", "", link.key), f"{(*link.index, 0)[0]}_{(*link.count, 1)[0]}"
-            for own in (module, module.replace("linear_proj", "core_attention")):
-                objects[f"{own}._extra_state/shard_{shard}"] = None
+            for owner in (module, module.replace("linear_proj", "core_attention")):
+                objects[f"{owner}._extra_state/shard_{shard}"] = None
+        metadata.state_dict_metadata.update(stacks)
         objects["common_state/shard_0_1"] = _COMMON_STATE
         for key, value in objects.items():
             metadata.state_dict_metadata[key] = BytesStorageMetadata()

@@ -1,49 +1,65 @@
 """A Hugging Face model's config and safetensors files."""
 
+from __future__ import annotations
+
 import json
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
 from yunmo_megatron.errors import ConfigError
-from yunmo_megatron.hub.from_config import MODEL_TYPES
+from yunmo_megatron.model.families import family_of
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
 
 _INDEX = "model.safetensors.index.json"
 
 
 def fetch(model: str, *patterns: str) -> Path:
-    """The model's folder. From the hub, only the files that match are brought."""
+    """The local folder that holds a model, downloaded first if need be.
+
+    Args:
+        model: A folder, or a name on the Hugging Face hub.
+        patterns: Globs for the top-level files to download.
+    """
     if Path(model).is_dir():
         return Path(model)
     from huggingface_hub import snapshot_download
 
     try:
         return Path(snapshot_download(model, allow_patterns=list(patterns), ignore_patterns=["*/*"]))
-    except Exception as error:  # its HTTP client raises all kinds
+    except Exception as error:  # its HTTP client's errors share no base class
         raise ConfigError(
-            f"'{model}' is no folder, and the Hugging Face hub does not give it: {str(error).splitlines()[0]}"
+            f"'{model}' is not a folder, and the Hugging Face hub did not deliver it: {str(error).splitlines()[0]}"
         ) from None
 
 
-def read_config(folder: Path) -> Any:
+def read_config(folder: Path) -> PreTrainedConfig:
+    """The config in `folder`. Raises `ConfigError` if it is invalid, or if its family is unknown."""
     from transformers import AutoConfig
 
     try:
         content = json.loads((folder / "config.json").read_bytes())
-        kind = content["model_type"]
-        config = AutoConfig.for_model(**content) if kind in MODEL_TYPES else None
-    except Exception as error:  # so do transformers' validators
+        family_of(content["model_type"])
+        return AutoConfig.for_model(**content)
+    except ConfigError:
+        raise
+    except Exception as error:  # the errors of transformers' validators share no base class
         raise ConfigError(f"Cannot read {folder / 'config.json'} as a transformers config: {error!r}") from None
-    if config is None:
-        raise ConfigError(f"This model is of the type '{kind}'. These can be imported: {', '.join(MODEL_TYPES)}.")
-    return config
 
 
 class TensorFiles:
+    """The safetensors files in a model's `folder`, sharded or not.
+
+    Attributes:
+        paths: The file that holds each tensor, by the tensor's name. Tensors with no elements are left out.
+    """
+
     def __init__(self, folder: Path) -> None:
         self.paths: dict[str, Path] = {}
         files = ["model.safetensors"]
@@ -60,31 +76,44 @@ class TensorFiles:
             ) from None
 
     def read(self, name: str) -> Tensor:
-        with safe_open(self.paths[name], "pt") as file:  # opened anew, or the pages read would stay mapped
+        """A copy of the named tensor, on the CPU."""
+        with safe_open(self.paths[name], "pt") as file:  # a file kept open would keep the pages read in memory
             return file.get_tensor(name).clone()
 
 
 def write_tensors(folder: Path, tensors: Iterable[tuple[str, Tensor]], shard_bytes: float) -> None:
-    """One shard is in memory at a time."""
-    shard, written, filled, total = dict[str, Tensor](), list[list[str]](), 0, 0
+    """Write tensors under the file names that `save_pretrained` uses, with one shard in memory at a time.
+
+    Args:
+        folder: An existing folder.
+        tensors: Each tensor with its name.
+        shard_bytes: The largest size of a shard, in bytes. A larger tensor gets a shard to itself.
+    """
+    shard, names_by_shard = dict[str, Tensor](), list[list[str]]()
+    filled_bytes = total_bytes = 0
 
     def flush() -> None:
-        save_file(shard, folder / str(len(written)), {"format": "pt"})
-        (folder / str(len(written))).chmod(folder.stat().st_mode & 0o666)  # safetensors leaves it to its owner alone
-        written.append(list(shard))
+        path = folder / str(len(names_by_shard))  # the final name includes the number of shards, not known yet
+        save_file(shard, path, {"format": "pt"})
+        path.chmod(folder.stat().st_mode & 0o666)  # safetensors makes the file readable only by its owner
+        names_by_shard.append(list(shard))
         shard.clear()
 
     for name, tensor in tensors:
-        if shard and filled + tensor.nbytes > shard_bytes:
+        if shard and filled_bytes + tensor.nbytes > shard_bytes:
             flush()
-            filled = 0
-        shard[name], filled, total = tensor, filled + tensor.nbytes, total + tensor.nbytes
+            filled_bytes = 0
+        shard[name] = tensor
+        filled_bytes += tensor.nbytes
+        total_bytes += tensor.nbytes
     flush()
-    if len(written) == 1:
+    count = len(names_by_shard)
+    if count == 1:
         (folder / "0").rename(folder / "model.safetensors")
         return
-    files = [f"model-{index + 1:05d}-of-{len(written):05d}.safetensors" for index in range(len(written))]
+    files = [f"model-{index + 1:05d}-of-{count:05d}.safetensors" for index in range(count)]
     for index, file in enumerate(files):
         (folder / str(index)).rename(folder / file)
-    places = {name: file for names, file in zip(written, files, strict=True) for name in names}
-    (folder / _INDEX).write_text(json.dumps({"metadata": {"total_size": total}, "weight_map": places}, indent=1))
+    weight_map = {name: file for names, file in zip(names_by_shard, files, strict=True) for name in names}
+    contents = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
+    (folder / _INDEX).write_text(json.dumps(contents, indent=1))

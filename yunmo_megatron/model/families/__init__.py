@@ -1,0 +1,64 @@
+"""The model families that `import-hf` and `export-hf` convert: their table, and the conversions that look them up."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from typing import TYPE_CHECKING, Any
+
+from yunmo_megatron.errors import ConfigError
+from yunmo_megatron.model.families.family import Family, FlagReader
+from yunmo_megatron.model.families.kimi_linear import KimiLinear
+from yunmo_megatron.model.families.links import Link
+from yunmo_megatron.model.families.llama import Llama
+from yunmo_megatron.model.families.qwen import Qwen2, Qwen3
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
+__all__ = ["FAMILIES", "Family", "Link", "config_of", "family_of", "links_of", "sections_of"]
+
+FAMILIES: tuple[Family, ...] = (Llama(), Qwen2(), Qwen3(), KimiLinear())
+"""From the general to the specific: a run is exported as the last family that matches its flags."""
+
+
+def family_of(model_type: str) -> Family:
+    """The family for a config's `model_type`. Raises `ConfigError` if there is none."""
+    for family in FAMILIES:
+        if family.model_type == model_type:
+            return family
+    known = ", ".join(family.model_type for family in FAMILIES)
+    raise ConfigError(f"This model is of the type '{model_type}'. These can be imported: {known}.")
+
+
+def sections_of(config: PreTrainedConfig) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The `megatron` and `model` sections of a recipe that builds the model of a transformers config.
+
+    Raises `ConfigError`, naming the feature, if Megatron cannot build that model.
+    """
+    family = family_of(config.model_type)
+    flags = {flag: value for flag, value in family.to_flags(config).items() if value}
+    return flags, family.to_model_section(config)
+
+
+def config_of(values: Mapping[str, Any], model: Mapping[str, Any], shaping: Collection[str]) -> dict[str, Any]:
+    """The arguments of `AutoConfig.for_model` for the model that a run trained.
+
+    Args:
+        values: The value of each of Megatron's flags, by its name without `--`, with the defaults filled in.
+        model: The run's `model` section.
+        shaping: The flags that bear on what the model computes and that the run changed from their defaults.
+
+    Raises:
+        ConfigError: The family cannot express a flag's value, or does not account for a flag in `shaping`.
+    """
+    family = [family for family in FAMILIES if family.matches(values)][-1]
+    flags = FlagReader(values, family.name)
+    config = {"model_type": family.model_type, **family.to_config(flags, model)}
+    if dropped := sorted(set(shaping) - flags.accounted_for):
+        flags.refuse(f"--{dropped[0]}")
+    return config
+
+
+def links_of(config: PreTrainedConfig) -> list[Link]:
+    """A link for each tensor of the model of a transformers config."""
+    return family_of(config.model_type).links(config)
