@@ -8,6 +8,7 @@ class YunmoError(Exception):
     """A problem whose message names the cause and the fix."""
 
     exit_status = 2
+    """The status that the `yunmo` command exits with."""
 
 
 class ConfigError(YunmoError, ValueError):
@@ -33,11 +34,12 @@ class TrainingError(YunmoError, RuntimeError):
 
 
 def refusal(patch: str, flag: str) -> ConfigError:
+    """The error for a run that combines `patch` with a Megatron `flag` (named without `--`) that it cannot support."""
     return ConfigError(f"Patch '{patch}' cannot work with --{flag}. Drop the flag, or use --no-patch {patch}.")
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """The sentence that follows "unknown name": the nearest match, or else the choices if they are few."""
+    """A sentence to end an "unknown name" message: the nearest of the `known` names, or else all if they are few."""
     choices = sorted(known)
     if nearest := difflib.get_close_matches(name, choices, n=1):
         return f"Did you mean '{nearest[0]}'?"

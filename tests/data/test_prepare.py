@@ -52,6 +52,13 @@ def parquet(texts):
     return sink.getvalue().to_pybytes()
 
 
+def zstd_with_the_largest_window(content):
+    """As `zstd --long=31` writes from a pipe. Decompressors refuse it by default."""
+    parameters = zstandard.ZstdCompressionParameters(window_log=31)
+    compressor = zstandard.ZstdCompressor(compression_params=parameters).compressobj()
+    return compressor.compress(content) + compressor.flush()
+
+
 FORMS = {
     "plain.jsonl": LINES.encode(),
     "bom.jsonl": LINES.encode("utf-8-sig"),
@@ -59,6 +66,7 @@ FORMS = {
     "gaps.jsonl": LINES.replace("\n", "\n\n \n").rstrip().encode(),
     "a.jsonl.gz": gzip.compress(LINES.encode()),
     "frames.jsonl.zst": zstandard.compress(LINES.encode()[:30]) + zstandard.compress(LINES.encode()[30:]),
+    "long-window.jsonl.zst": zstd_with_the_largest_window(LINES.encode()),
     "a.parquet": parquet(TEXTS),
 }
 
@@ -68,12 +76,18 @@ def test_every_form_gives_the_same_documents(prepare, tmp_path, name):
     assert prepare(name, FORMS[name]) == 0 and texts_in(tmp_path / "out/data") == TEXTS
 
 
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_utf16_prose_needs_neither_a_byte_order_mark_nor_an_ascii_start(prepare, tmp_path, encoding):
+    text = "“Hello,” she said."
+    assert prepare("prose.txt", text.encode(encoding)) == 0 and texts_in(tmp_path / "out/data") == [text]
+
+
 def test_a_folder_of_text_files_is_read_in_order_and_twice_alike(tmp_path):
     for name, text, encoding in zip(("a.txt", "b/c.md", "d"), TEXTS, ("utf-8-sig", "utf-16", "utf-8"), strict=True):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(text, encoding, newline="\r\n")
     (tmp_path / ".hidden").write_text("left out")
-    for _ in range(2):  # the second time, its own output lies in the folder
+    for _ in range(2):  # the second time, the output lies in the folder
         assert main(["prepare", str(tmp_path), "--output", str(tmp_path / "data")]) == 0
         assert in_a_process(read_with_megatron, tmp_path / "data") == [[*text.encode(), 256] for text in TEXTS]
 

@@ -1,8 +1,10 @@
-"""`prepare`."""
+"""The `prepare` command: from text files to a Megatron dataset."""
 
 import signal
 import sys
 from argparse import Namespace
+from collections.abc import Iterator
+from itertools import accumulate
 
 from rich.progress import DownloadColumn, Progress
 
@@ -16,13 +18,16 @@ _SKIPS_SHOWN = 10
 
 
 def prepare(args: Namespace) -> None:
+    """Tokenize the documents of `args.inputs` into the dataset `args.output`."""
     if args.output.suffix in (".bin", ".idx") or args.output.name in ("", ".."):
-        raise ConfigError(f"--output is the dataset's name without an ending, such as data/corpus; got {args.output}.")
+        raise ConfigError(
+            f"--output is the dataset's name without an extension, such as data/corpus; got {args.output}."
+        )
     if not 1 <= args.max_record_mib <= 2000:
         raise ConfigError(f"--max-record-mib must be from 1 to 2000, got {args.max_record_mib}.")
     files, console, skipped = find_files(args.inputs, args.output), make_console(sys.stderr), 0
     tokenizer = load_tokenizer(args.tokenizer)
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # so that the partial output goes
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # unwinding removes the partial output
 
     def reject(problem: str) -> None:
         nonlocal skipped
@@ -37,18 +42,23 @@ def prepare(args: Namespace) -> None:
     with Progress(
         *Progress.get_default_columns(), DownloadColumn(), console=console, disable=not console.is_terminal
     ) as bar:
-        task = bar.add_task("Tokenizing", total=sum(path.stat().st_size for path in files if path.exists()))
+        sizes = [path.stat().st_size if path.exists() else 0 for path in files]
+        task = bar.add_task("Tokenizing", total=sum(sizes))
         reader = Reader(
             text_key=args.text_key,
             by_line=args.by_line,
             max_record_mib=args.max_record_mib,
             reject=reject,
-            advance=lambda count: bar.advance(task, count),
+            track=lambda file: bar.wrap_file(file, task_id=task),
         )
+
+        def texts() -> Iterator[str]:
+            for path, bytes_done in zip(files, accumulate(sizes), strict=True):
+                yield from reader.documents(path)
+                bar.update(task, completed=bytes_done)  # pyarrow opens a Parquet file itself, unseen by the bar
+
         try:
-            documents, tokens = write_dataset(
-                (text for path in files for text in reader.documents(path)), args.output, tokenizer
-            )
+            documents, tokens = write_dataset(texts(), args.output, tokenizer)
         except OSError as error:
             raise ConfigError(f"Cannot write {args.output}: {error.strerror}. Nothing was written.") from None
     print(f"{documents:,} documents and {tokens:,} tokens written to {args.output}.bin and .idx; {skipped:,} skipped.")

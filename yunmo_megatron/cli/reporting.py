@@ -1,4 +1,4 @@
-"""`report`: one panel for each figure that the runs logged."""
+"""The `report` command: plots of one or more `--metrics` files, with a panel for each metric."""
 
 import math
 import statistics
@@ -22,8 +22,9 @@ _PANELS = {
 
 
 def report(args: Namespace) -> None:
-    unique = len({path.stem for path in args.files}) == len(args.files)
-    runs = {path.stem if unique else str(path): read_metrics(path) for path in args.files}
+    """Print a summary of each of `args.files`, and draw their curves to the image `args.output`."""
+    stems_differ = len({path.stem for path in args.files}) == len(args.files)
+    runs = {path.stem if stems_differ else str(path): read_metrics(path) for path in args.files}
     for name, records in runs.items():
         losses = [record["loss"] for record in records if isinstance(record.get("loss"), int | float)]
         if not losses:

@@ -1,10 +1,11 @@
-"""How one process executes a model, kept apart from the model's geometry."""
+"""A recipe's `engine` section: how each rank executes the model, as opposed to what the model is."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
 from typing import Any, Self
 
 KDA_CHUNK_TOKENS = 64
+"""The chunk length of KDA's kernels. A segment is a whole number of chunks."""
 
 
 @dataclass(frozen=True)
@@ -12,18 +13,19 @@ class TrainingEngineConfig:
     """Settings that change memory and speed, never the loss or its gradients."""
 
     feed_forward_chunk_tokens: int = 0
-    """Tokens that a feed-forward block takes at a time; 0 takes them all."""
+    """Tokens that a feed-forward block processes at a time; 0 processes them all at once."""
     feed_forward_serial_backward: bool = False
-    """Replay each feed-forward chunk in the backward pass instead of keeping its activations."""
+    """Recompute each feed-forward chunk in the backward pass instead of keeping its activations."""
     recurrent_segment_tokens: int = 0
-    """Tokens that a KDA layer takes at a time; 0 takes them all."""
+    """Tokens in a segment, the part of a sequence that a KDA layer processes at a time; 0 uses no segments."""
     recurrent_packed_documents: bool = False
-    """Let segments cut through packed documents."""
+    """Use segments on packed sequences too, where a document may span several of them."""
     recurrent_official_forward_serial_backward: bool = False
-    """Run FLA's own forward, and replay it one segment at a time in the backward pass."""
+    """Run FLA's unmodified forward pass, and recompute it one segment at a time in the backward pass."""
     activation_checkpointing: bool = True
     """Keep only each layer's input, and recompute the rest in the backward pass."""
     activation_checkpoint_mode: str = "non_reentrant"
+    """The variant of PyTorch's activation checkpointing. Only "non_reentrant" is supported."""
     cross_entropy_backend: str = "liger"
     """The kernel that turns a chunk of logits into losses: "liger" or "pytorch"."""
 
@@ -56,11 +58,12 @@ class TrainingEngineConfig:
             raise ValueError(f"cross_entropy_backend must be 'liger' or 'pytorch', got {self.cross_entropy_backend!r}")
 
     def to_dict(self) -> dict[str, Any]:
+        """The fields by name, as a recipe or a manifest stores them."""
         return asdict(self)
 
     @classmethod
     def from_dict(cls, mapping: Mapping[str, Any]) -> Self:
-        """The inverse of `to_dict`. It takes exactly the fields, so that a stored config cannot go stale."""
+        """The inverse of `to_dict`. `mapping` must have every field and no other key: no default fills a gap."""
         if not isinstance(mapping, Mapping):
             raise TypeError(f"a training engine config must be a mapping, not {type(mapping).__name__}")
         missing = [name for name in TRAINING_ENGINE_CONFIG_FIELDS if name not in mapping]

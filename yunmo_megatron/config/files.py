@@ -1,4 +1,4 @@
-"""Where files are cached, how text is decoded, and how a file is replaced whole."""
+"""The cache folder, the encoding of a corpus file, and atomic writes of files and folders."""
 
 import codecs
 import os
@@ -9,7 +9,7 @@ from pathlib import Path
 
 from yunmo_megatron.errors import ConfigError
 
-_MARKS = (  # UTF-32's mark begins with UTF-16's, so it comes first
+_BYTE_ORDER_MARKS = (  # UTF-32's mark begins with UTF-16's, so it comes first
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
     (codecs.BOM_UTF16_LE, "utf-16"),
@@ -18,13 +18,18 @@ _MARKS = (  # UTF-32's mark begins with UTF-16's, so it comes first
 
 
 def cache_directory() -> Path:
+    """`$YUNMO_CACHE_DIR`, or else `yunmo` in the user's cache folder. It may not exist yet."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "yunmo"
     return Path(os.environ.get("YUNMO_CACHE_DIR") or default)
 
 
 def encoding_of(start: bytes) -> str:
-    """From a file's first bytes: by its byte-order mark, or by UTF-16's zero bytes; else UTF-8."""
-    for mark, encoding in _MARKS:
+    """The codec of a corpus file, from its first 512 bytes: by its byte-order mark or UTF-16's zeros, else UTF-8.
+
+    For JSON or YAML, call `json.detect_encoding` instead. That needs a mark or an ASCII first character, which
+    prose may lack.
+    """
+    for mark, encoding in _BYTE_ORDER_MARKS:
         if start.startswith(mark):
             return encoding
     even, odd = start[0:512:2], start[1:512:2]
@@ -34,29 +39,35 @@ def encoding_of(start: bytes) -> str:
     return "utf-8-sig"
 
 
-def replace_text(path: Path, text: str) -> None:
-    """A reader, or a crash, finds the old content or the new, never a part."""
+@contextmanager
+def staging_folder(path: Path) -> Iterator[Path]:
+    """A hidden temporary folder beside `path`, so that what is written there can be renamed to `path` atomically."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f".{path.name}.{os.getpid()}.tmp")
-    try:
-        with temporary.open("w", encoding="utf-8") as file:
+    with tempfile.TemporaryDirectory(prefix=f".{path.name}.", suffix=".partial", dir=path.parent) as name:
+        yield Path(name)
+
+
+def replace_text(path: Path, text: str) -> None:
+    """Write `text` to `path` atomically, as UTF-8. Even after a crash, the file has the old content or the new."""
+    with staging_folder(path) as staging:
+        with (staging / path.name).open("w", encoding="utf-8") as file:
             file.write(text)
             file.flush()
             os.fsync(file.fileno())
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
+        (staging / path.name).replace(path)
 
 
 @contextmanager
 def whole_folder(path: Path) -> Iterator[Path]:
-    """A folder to fill, which becomes `path` only if all goes well."""
+    """Create a folder atomically: yields an empty one, which is renamed to `path` if the block raises nothing.
+
+    Raises `ConfigError` if `path` is anything but absent or an empty folder, or cannot be written.
+    """
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
         raise ConfigError(f"{path} exists and is not an empty folder. Remove it, or choose another --output.")
     try:
-        path.resolve().parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=f".{path.name}.", suffix=".partial", dir=path.resolve().parent) as name:
-            (folder := Path(name, "content")).mkdir()
+        with staging_folder(path.resolve()) as staging:
+            (folder := staging / "content").mkdir()  # unlike `staging`, it has the permissions that the umask gives
             yield folder
             folder.replace(path.resolve())
     except OSError as error:

@@ -4,7 +4,10 @@ import re
 
 
 def parse_lengths(text: str) -> dict[int, int]:
-    """First step to length, in rising order of steps."""
+    """Parse `STEP:TOKENS,...` into a map from each length's first step to that length in tokens, ordered by step.
+
+    Empty text gives an empty schedule. Raises `ValueError` for a malformed item, or for steps that do not increase.
+    """
     schedule: dict[int, int] = {}
     for item in text.split(",") if text else []:
         match = re.fullmatch(r"\s*([1-9][0-9]*):([1-9][0-9]*)\s*", item)
@@ -15,4 +18,5 @@ def parse_lengths(text: str) -> dict[int, int]:
 
 
 def length_at(schedule: dict[int, int], step: int, default: int) -> int:
+    """The sequence length in tokens at `step`, which counts from 1; `default` before the schedule's first step."""
     return next((tokens for first, tokens in reversed(schedule.items()) if first <= step), default)

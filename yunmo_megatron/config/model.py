@@ -7,12 +7,14 @@ from typing import Any
 
 @dataclass(frozen=True, kw_only=True)
 class ModelGeometry:
+    """Settings of the KDA and MLA layers that change what the model computes."""
+
     kda_two_stage_gates: bool = False
     """Project KDA's decay and output gates through a bottleneck of one head's width, as Kimi-Linear does."""
     mla_rotary: bool = True
-    """False leaves MLA's shared key, and the part of the query that meets it, unrotated."""
+    """Apply rotary embeddings in MLA. If false, the shared key and the matching part of each query are unrotated."""
     mla_latent_norm_eps: float | None = None
-    """If set, MLA's latents pass through an RMSNorm with this epsilon."""
+    """If set, MLA's compressed query and key-value vectors pass through an RMSNorm with this epsilon."""
 
     def __post_init__(self) -> None:
         for name in ("kda_two_stage_gates", "mla_rotary"):
@@ -23,4 +25,5 @@ class ModelGeometry:
             raise ValueError(f"mla_latent_norm_eps must be a positive number such as 1e-6, got {eps!r}")
 
     def to_dict(self) -> dict[str, Any]:
+        """The fields by name, as a recipe or a manifest stores them."""
         return asdict(self)

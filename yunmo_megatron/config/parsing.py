@@ -1,37 +1,40 @@
-"""Reading YAML as people mean it, and within limits.
+"""Parsing recipe files and `--set` values, with line numbers for errors and limits on size and depth.
 
-PyYAML only finds the structure. Values are typed here, since its YAML 1.1 rules read `3e-4` as text, `010` as
-eight and `1:30` as ninety, and let a repeated key overwrite the first.
+PyYAML parses the structure. Scalars get their types here, because its YAML 1.1 rules read `3e-4` as text, `010`
+as eight and `1:30` as ninety, and let a repeated key overwrite the first.
 """
 
+import json
 import re
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from yunmo_megatron.config.files import encoding_of
 from yunmo_megatron.errors import ConfigError
 
 MAX_BYTES, MAX_DEPTH, MAX_VALUES = 256 * 1024, 16, 20_000
-_WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _DIGITS = r"[0-9]+(?:_[0-9]+)*"
 _NUMBER = re.compile(rf"[-+]?(?:{_DIGITS}\.?(?:{_DIGITS})?|\.{_DIGITS})(?:[eE][-+]?[0-9]{{1,3}})?")
 
 
 class Section(dict[str, Any]):
-    """A mapping that knows the line of each key."""
+    """A YAML mapping, with its keys spelled with dashes. `lines` gives each key's line number, from 1."""
 
     lines: dict[str, int]
 
 
 def parse_scalar(text: str) -> Any:
-    """An unquoted value: null, a truth value, a whole number, a number, or else text."""
+    """The value of an unquoted scalar: None, a bool, an int, a float, or else `text` itself.
+
+    Raises `ValueError` for an integer with a leading zero, which could be meant as octal.
+    """
     lowered = text.lower()
     if lowered in ("", "~", "null"):
         return None
-    if lowered in _WORDS:
-        return _WORDS[lowered]
+    if lowered in _BOOLEANS:
+        return _BOOLEANS[lowered]
     if lowered in (".inf", ".nan", "-.inf"):
         return float(lowered.replace(".", ""))
     if len(text) > 64 or not _NUMBER.fullmatch(text):
@@ -42,7 +45,7 @@ def parse_scalar(text: str) -> Any:
 
 
 def parse_value(text: str) -> Any:
-    """A value from the command line: a scalar, or a list of them in brackets."""
+    """The value of `--set KEY=text`: a scalar, quoted text, or a list of scalars in brackets."""
     text = text.strip()
     if text[:1] + text[-1:] in ("[]", "()"):
         return [parse_scalar(item.strip()) for item in text[1:-1].split(",") if item.strip()]
@@ -50,6 +53,10 @@ def parse_value(text: str) -> Any:
 
 
 def load_yaml(path: Path) -> Any:
+    """The one document in a YAML or JSON file, with each mapping as a `Section`; None if the file is empty.
+
+    Raises `ConfigError`, with the line, if the file is malformed or exceeds a limit.
+    """
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_BYTES + 1)
@@ -58,11 +65,11 @@ def load_yaml(path: Path) -> Any:
     if len(raw) > MAX_BYTES:
         raise ConfigError(f"{path} is larger than the limit of {MAX_BYTES // 1024} KiB. Is it a recipe?")
     try:
-        text = raw.decode(encoding_of(raw))
+        text = raw.decode(json.detect_encoding(raw))  # YAML's rule for encodings is the same as JSON's
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise ConfigError(f"{path}, line {line}: this is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
-    # Tabs may indent JSON, and trail any line; YAML's scanner takes neither.
+    # PyYAML rejects tabs that indent JSON or that end a line, so those are removed first.
     text = re.sub(r"\r\n?", "\n", text)
     text = text.replace("\t", " ") if text.lstrip().startswith("{") else re.sub(r"(?m)(?<![ \t])[ \t]+$", "", text)
     reader = _Reader(text)
@@ -78,9 +85,12 @@ def load_yaml(path: Path) -> Any:
 
 
 class _Reader:
+    """Builds values from PyYAML's events. An alias counts towards `MAX_VALUES` with all that it stands for."""
+
     def __init__(self, text: str) -> None:
-        self.events, self.line, self.count = yaml.parse(text, yaml.SafeLoader), 1, 0
-        self.anchors: dict[str, tuple[Any, int]] = {}
+        self.events = yaml.parse(text, yaml.SafeLoader)
+        self.line, self.count = 1, 0
+        self.anchors: dict[str, tuple[object, int]] = {}
 
     def document(self) -> Any:
         documents = [
@@ -99,7 +109,8 @@ class _Reader:
             self.line = event.start_mark.line + 1
         return event
 
-    def _value(self, event: Any, depth: int) -> Any:
+    def _value(self, event: yaml.AliasEvent | yaml.ScalarEvent | yaml.CollectionStartEvent, depth: int) -> Any:
+        value: Any
         first, self.count = self.count, self.count + 1
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self.anchors:
@@ -107,7 +118,7 @@ class _Reader:
             value, size = self.anchors[event.anchor]
             self.count += size
         if depth > MAX_DEPTH or self.count > MAX_VALUES:
-            raise ValueError(f"it is past the limit of {MAX_DEPTH} levels of nesting or {MAX_VALUES} values")
+            raise ValueError(f"it exceeds the limit of {MAX_DEPTH} levels of nesting or {MAX_VALUES} values")
         if isinstance(event, yaml.AliasEvent):
             return value
         if event.tag is not None:

@@ -1,4 +1,7 @@
-"""Recipes: what to train and how, in four sections. The command line is read into the same form."""
+"""Recipes: YAML files with the sections `megatron`, `model`, `engine` and `patches`.
+
+The command line is parsed into the same form, and applied on top of them.
+"""
 
 from __future__ import annotations
 
@@ -23,23 +26,37 @@ Switch = Literal["on", "off", "auto"]
 
 @dataclass(kw_only=True)
 class Recipe:
-    """One layer of settings. Flags and patches are spelled with dashes; fields and options with underscores."""
+    """The settings of one recipe file, or of the command line, before they are merged with any others.
+
+    Flags and patches are spelled with dashes; fields and options with underscores.
+    """
 
     engine: dict[str, Any] = field(default_factory=dict)
     model: dict[str, Any] = field(default_factory=dict)
     megatron: dict[str, Any] = field(default_factory=dict)
+    """Megatron's flags, without their leading `--`."""
     switches: dict[str, Switch] = field(default_factory=dict)
+    """For each patch that is named: "on", "off", or "auto", which is on if the device suits the patch."""
     options: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """Each patch's options, by the patch's name."""
     places: dict[str, str] = field(default_factory=dict)
-    """For `section.key`, the file and line where it stands."""
+    """For `section.key`, the file and line that set it, for error messages."""
 
 
 def built_in_recipes() -> list[str]:
+    """The names of the recipes that ship with the package."""
     return sorted(path.stem for path in BUILT_IN.glob("*.yaml"))
 
 
 def load_recipe(name: str) -> list[Recipe]:
-    """A built-in recipe or a file, after those that it extends."""
+    """Read a recipe and those that it extends.
+
+    Args:
+        name: A built-in recipe's name, or a file's path.
+
+    Returns:
+        The recipes in the order in which they apply: the base first, and `name` last.
+    """
     layers, chain = [], list[Path]()
     wanted: str | None = name
     while wanted is not None:
@@ -64,7 +81,9 @@ def _find(name: str, extended_by: Path | None) -> Path:
 
 
 def _read(path: Path) -> tuple[Recipe, str | None]:
-    def entries(parent: Any, what: str, line: int) -> Iterable[tuple[str, Any, str, int]]:
+    """One file's settings, and the name of the recipe that it extends."""
+
+    def entries(parent: object, what: str, line: int) -> Iterable[tuple[str, Any, str, int]]:
         if parent is not None and not isinstance(parent, Section):
             raise ConfigError(f"{path}, line {line}: {what} must be a mapping of `name: value`, not {parent!r:.60}.")
         lines = parent.lines if parent else {}
@@ -98,22 +117,30 @@ def _read(path: Path) -> tuple[Recipe, str | None]:
     return recipe, extends
 
 
-def _with_directory(value: Any, directory: Path) -> Any:
+def _with_directory(value: object, directory: Path) -> object:
     return value.replace("{recipe_dir}", str(directory)) if isinstance(value, str) else value
 
 
-def _set(recipe: Recipe, section: str, key: str, value: Any, place: str) -> None:
+def _set(recipe: Recipe, section: str, key: str, value: object, place: str) -> None:
     section = section.replace("_", "-")
     key = key.lstrip("-").replace("_", "-") if section == "megatron" else key.replace("-", "_")
     if section in _FIELDS and key not in _FIELDS[section]:
         raise ConfigError(f"{place}: unknown setting '{section}.{key}'. {suggest(key, _FIELDS[section])}")
-    own = section in ("engine", "model", "megatron")
-    (getattr(recipe, section) if own else recipe.options.setdefault(section, {}))[key] = value
+    is_patch = section not in ("engine", "model", "megatron")
+    settings = recipe.options.setdefault(section, {}) if is_patch else getattr(recipe, section)
+    settings[key] = value
     recipe.places[f"{section}.{key}"] = place
 
 
 def command_line_recipe(on: Sequence[str], off: Sequence[str], settings: Sequence[str], flags: Sequence[str]) -> Recipe:
-    """From the values of `--patch`, `--no-patch` and `--set`, and the words that are left for Megatron."""
+    """The command line's settings as a recipe.
+
+    Args:
+        on: The values of `--patch`, each a comma-separated list of names.
+        off: The values of `--no-patch`, likewise.
+        settings: The values of `--set`, each `SECTION.KEY=VALUE`.
+        flags: The remaining words, which are Megatron's flags and their values.
+    """
     recipe = Recipe()
     switches: tuple[tuple[Switch, Sequence[str]], ...] = ("on", on), ("off", off)
     for switch, lists in switches:

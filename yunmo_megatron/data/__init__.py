@@ -1,1 +1,1 @@
-"""From text files to Megatron's `.bin` and `.idx`."""
+"""Tokenizing text files into Megatron's indexed datasets: a `.bin` of tokens and its `.idx`."""

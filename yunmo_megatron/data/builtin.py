@@ -1,4 +1,4 @@
-"""Real text that every machine has: the running Python's standard-library source and help topics."""
+"""The built-in corpus, which needs no download: the running Python's standard-library source and help topics."""
 
 import platform
 import sysconfig
@@ -12,12 +12,13 @@ from yunmo_megatron.data.prepare import write_dataset
 from yunmo_megatron.data.tokenizers import load_tokenizer
 from yunmo_megatron.errors import ConfigError
 
-# Absent from some builds, or not the library's own text. `encodings` is mostly tables.
+# These are absent from some builds, or are not part of the standard library. `encodings` is mostly tables.
 _LEFT_OUT = ("site-packages", "dist-packages", "test", "idlelib", "tkinter", "turtledemo", "lib2to3", "ensurepip")
 _LEFT_OUT_PREFIXES = ("config-", "_sysconfigdata", "sitecustomize", "encodings", "pydoc_data", "__pycache__")
 
 
 def builtin_documents() -> Iterator[str]:
+    """Each help topic and then each source file, in a fixed order."""
     from pydoc_data.topics import topics
 
     yield from (topics[name] for name in sorted(topics))
@@ -29,7 +30,11 @@ def builtin_documents() -> Iterator[str]:
 
 
 def builtin_corpus(tokenizer_name: str = "bytes") -> Path:
-    """The dataset's prefix. The first rank of a node to ask makes it."""
+    """The prefix of the built-in corpus as a dataset in the cache. The first process that needs it tokenizes it.
+
+    Args:
+        tokenizer_name: As for `load_tokenizer`.
+    """
     tokenizer = load_tokenizer(tokenizer_name)
     folder = cache_directory() / "corpora"
     prefix = folder / f"python-{platform.python_version()}-{tokenizer.record()['fingerprint'][:12]}-v1"

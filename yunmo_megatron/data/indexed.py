@@ -1,4 +1,7 @@
-"""Megatron's indexed dataset on disk, and our description beside it. Memory does not grow with the dataset."""
+"""Checking and writing Megatron's indexed datasets, and the `PREFIX.yunmo.json` that describes each.
+
+Megatron's builder imports torch and keeps every document's length in memory. Here memory does not grow with the data.
+"""
 
 from __future__ import annotations
 
@@ -6,12 +9,12 @@ import json
 import os
 import shutil
 import struct
-import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from yunmo_megatron.config.files import staging_folder
 from yunmo_megatron.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -20,15 +23,16 @@ if TYPE_CHECKING:
 DATASET_FORMAT = "yunmo-dataset-v1"
 _MAGIC = b"MMIDIDX\x00\x00"
 _HEADER = struct.Struct("<9sQBQQ")
-"""The magic, the version, the token type's code, the number of sequences, and that of document edges."""
+"""The magic bytes, the version, the token dtype's code, and the numbers of sequences and document boundaries."""
 _TOKEN_BYTES = {1: 1, 2: 1, 3: 2, 4: 4, 5: 8, 6: 8, 7: 4, 8: 2}
-_CODES = {"uint16": 8, "int32": 4}
+"""The size of a token for each dtype code."""
+_DTYPE_CODES = {"uint16": 8, "int32": 4}
 
 
 def check_dataset(prefix: Path) -> None:
-    """Raise unless both files are there and agree in size."""
+    """Raise `ConfigError` unless `PREFIX.idx` is a complete index, and `PREFIX.bin` is as long as it says."""
     if prefix.suffix in (".bin", ".idx") and prefix.with_suffix(".idx").exists():
-        raise ConfigError(f"A dataset is named without its ending: use {prefix.with_suffix('')}.")
+        raise ConfigError(f"A dataset is named without its extension: use {prefix.with_suffix('')}.")
     index, data = Path(f"{prefix}.idx"), Path(f"{prefix}.bin")
     if not index.exists() and (inside := sorted(prefix.glob("*.idx"))):
         raise ConfigError(f"{prefix} is a folder. A dataset is named by its prefix, as in {inside[0].with_suffix('')}.")
@@ -36,11 +40,11 @@ def check_dataset(prefix: Path) -> None:
         if not path.is_file():
             raise ConfigError(f"{path} does not exist. `yunmo prepare TEXT... --output {prefix}` makes a dataset.")
     with index.open("rb") as file:
-        magic, _, code, sequences, edges = _HEADER.unpack(file.read(_HEADER.size).ljust(_HEADER.size, b"\0"))
+        magic, _, code, sequences, boundaries = _HEADER.unpack(file.read(_HEADER.size).ljust(_HEADER.size, b"\0"))
         if (
             magic != _MAGIC
             or code not in _TOKEN_BYTES
-            or index.stat().st_size < _HEADER.size + 12 * sequences + 8 * edges
+            or index.stat().st_size < _HEADER.size + 12 * sequences + 8 * boundaries
         ):
             raise ConfigError(f"{index} is not a whole Megatron index. Copy or prepare the dataset again.")
         if sequences == 0:
@@ -52,7 +56,10 @@ def check_dataset(prefix: Path) -> None:
 
 
 def read_description(prefix: Path) -> dict[str, Any] | None:
-    """None for a dataset that another tool made."""
+    """The contents of `PREFIX.yunmo.json`, or None for a dataset that another tool wrote.
+
+    Its `tokenizer` is the tokenizer's record, plus `files`: the folder with the dataset's copy of it, or None.
+    """
     path = Path(f"{prefix}.yunmo.json")
     if not path.exists():
         return None
@@ -68,7 +75,12 @@ def read_description(prefix: Path) -> dict[str, Any] | None:
 
 
 class DatasetWriter:
-    """Writes into a folder of its own. `dataset_writer` moves the result into place."""
+    """Writes a dataset's files into a temporary folder. Get one from `dataset_writer`, which moves them into place.
+
+    Args:
+        folder: The temporary folder.
+        vocab_size: Decides whether tokens are stored in 16 or 32 bits.
+    """
 
     def __init__(self, folder: Path, vocab_size: int) -> None:
         self.folder, self.dtype = folder, "uint16" if vocab_size <= 1 << 16 else "int32"
@@ -76,15 +88,21 @@ class DatasetWriter:
         self._data, self._lengths = (folder / "bin").open("wb"), (folder / "lengths").open("w+b")
 
     def add(self, tokens: np.ndarray[Any, Any], lengths: np.ndarray[Any, Any]) -> None:
-        """Documents end to end, and the length of each."""
+        """Append documents.
+
+        Args:
+            tokens: `[sum(lengths)]`, the documents' token ids, concatenated.
+            lengths: `[documents]`, each one's length in tokens.
+        """
         self._data.write(tokens.astype(self.dtype, copy=False).data)
         self._lengths.write(lengths.astype("<i4").data)
         self.documents, self.tokens = self.documents + len(lengths), self.tokens + len(tokens)
 
     def finish(self, description: dict[str, Any]) -> None:
+        """Write the index, and `description` with the counts added. Call it once, after the last `add`."""
         import numpy as np
 
-        block, code = 1 << 18, _CODES[self.dtype]
+        block, code = 1 << 18, _DTYPE_CODES[self.dtype]
         with (self.folder / "idx").open("wb") as index:
             index.write(_HEADER.pack(_MAGIC, 1, code, self.documents, self.documents + 1))
             self._lengths.seek(0)
@@ -110,17 +128,18 @@ class DatasetWriter:
 
 @contextmanager
 def dataset_writer(prefix: Path, vocab_size: int) -> Iterator[DatasetWriter]:
-    """On any error an earlier dataset of that name stays as it was."""
-    prefix.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=f".{prefix.name}.", suffix=".partial", dir=prefix.parent) as name:
-        writer = DatasetWriter(Path(name), vocab_size)
-        try:
+    """A writer whose dataset replaces the one at `prefix` when the block ends. If it raises, nothing is replaced.
+
+    Args:
+        prefix: The dataset's path, without `.bin` or `.idx`.
+        vocab_size: One more than the largest token id.
+    """
+    with staging_folder(prefix) as staging:
+        with closing(DatasetWriter(staging, vocab_size)) as writer:
             yield writer
-        finally:
-            writer.close()
-        # The index goes first and comes last, so there is never one beside the wrong data.
+        # The old index is removed first and the new one arrives last, so an index never describes the wrong data.
         Path(f"{prefix}.idx").unlink(missing_ok=True)
         shutil.rmtree(f"{prefix}.tokenizer", ignore_errors=True)
-        for ending in ("bin", "tokenizer", "yunmo.json", "idx"):
-            if (writer.folder / ending).exists():
-                (writer.folder / ending).replace(f"{prefix}.{ending}")
+        for extension in ("bin", "tokenizer", "yunmo.json", "idx"):
+            if (staging / extension).exists():
+                (staging / extension).replace(f"{prefix}.{extension}")

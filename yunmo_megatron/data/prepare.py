@@ -4,7 +4,6 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 from yunmo_megatron.data.indexed import dataset_writer
 from yunmo_megatron.data.tokenizers import Encoded, Tokenizer
@@ -16,7 +15,16 @@ _BATCHES_IN_FLIGHT = 2
 
 
 def write_dataset(documents: Iterable[str], prefix: Path, tokenizer: Tokenizer) -> tuple[int, int]:
-    """Returns the numbers of documents and tokens."""
+    """Tokenize documents into `PREFIX.bin` and `PREFIX.idx`, and record the tokenizer beside them.
+
+    Args:
+        documents: The texts. Only a few batches of them are in memory at a time.
+        prefix: The dataset's path, without an extension.
+        tokenizer: As `load_tokenizer` returns it.
+
+    Returns:
+        The numbers of documents and of tokens, end-of-document tokens included.
+    """
     record = tokenizer.record()
     with dataset_writer(prefix, record["vocab_size"]) as writer, ThreadPoolExecutor(_BATCHES_IN_FLIGHT) as pool:
         pending: deque[Future[Encoded]] = deque()
@@ -30,8 +38,7 @@ def write_dataset(documents: Iterable[str], prefix: Path, tokenizer: Tokenizer) 
             raise ConfigError("The input holds no text, so no dataset was written.")
         if record["name"] != "bytes":
             tokenizer.save(writer.folder / "tokenizer")
-        description: dict[str, Any] = {"tokenizer": record}
-        writer.finish(description)
+        writer.finish({"tokenizer": record})
     return writer.documents, writer.tokens
 
 
@@ -39,7 +46,7 @@ def _batches(documents: Iterable[str]) -> Iterator[list[str]]:
     batch, size = [], 0
     for document in documents:
         batch.append(document)
-        size += len(document) + 64  # an encoding has a fixed cost, which counts where documents are tiny
+        size += len(document) + 64  # each document has a fixed cost in memory, which matters if they are tiny
         if size >= _BATCH_CHARACTERS:
             yield batch
             batch, size = [], 0

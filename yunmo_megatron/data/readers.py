@@ -1,4 +1,4 @@
-"""Documents from files as people save them: text, JSON Lines and Parquet, plain or compressed."""
+"""Reading documents from text, JSON Lines and Parquet files. The first two may be compressed with gzip or zstd."""
 
 import codecs
 import gzip
@@ -6,20 +6,20 @@ import io
 import json
 import re
 import zlib
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Buffer, Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 
 import zstandard
 
 from yunmo_megatron.config.files import encoding_of
 from yunmo_megatron.errors import ConfigError, suggest
 
-_COMPRESSED = (".gz", ".gzip", ".zst", ".zstd")
-_JSON = (".jsonl", ".ndjson", ".json")
+_COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd")
+_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _UNDECODED = re.compile("[\ud800-\udfff]")
+# Undecodable bytes become a lone surrogate, so that only their record is rejected. `surrogateescape` fails on UTF-16.
 codecs.register_error("yunmo_mark", lambda error: ("\udc80", error.end))
 
 
@@ -29,38 +29,42 @@ class BadRecord(Exception):
 
 @dataclass(frozen=True, kw_only=True)
 class Reader:
+    """Splits files into documents, holding one record in memory at a time."""
+
     text_key: str = "text"
+    """The JSON key or Parquet column that holds the text."""
     by_line: bool = False
     """Each line of a text file is a document, and not the whole file."""
     max_record_mib: int
+    """The longest record, in units of 2^20 characters."""
     reject: Callable[[str], None]
-    """Told of each bad record, with its file and line. It raises, or the record is skipped."""
-    advance: Callable[[int], None] = lambda count: None
-    """Told of the bytes read from disk."""
+    """Called with a message that names each bad record's file and line. If it returns, the record is skipped."""
+    track: Callable[[BinaryIO], BinaryIO] = lambda file: file
+    """Wraps each file that is opened, so that a progress bar can count the bytes read."""
 
     def documents(self, path: Path) -> Iterator[str]:
-        """Blank lines and empty documents are left out."""
+        """The documents in a file, without the blank ones. Raises `ConfigError` if it is unreadable or truncated."""
         try:
-            with path.open("rb") as file, ExitStack() as stack:
-                yield from filter(str.strip, self._records(path, _Counted(file, self.advance), stack))
+            with path.open("rb") as file:
+                yield from filter(str.strip, self._records(path, self.track(file)))
         except (OSError, EOFError, zlib.error, zstandard.ZstdError) as error:
             raise ConfigError(f"Cannot read {path}: {error}. If it is cut short or damaged, fetch it again.") from None
 
-    def _records(self, path: Path, counted: io.RawIOBase, stack: ExitStack) -> Iterator[str]:
-        stream: Any = io.BufferedReader(counted, 1 << 20)
+    def _records(self, path: Path, file: BinaryIO) -> Iterator[str]:
+        stream: Any = io.BufferedReader(cast(io.RawIOBase, file), 1 << 20)
         magic = stream.peek(4)[:4]
         if magic == b"PAR1":
             yield from self._parquet(path)
-            self.advance(max(0, path.stat().st_size - len(stream.peek(1))))
             return
         if magic[:2] == b"\x1f\x8b":
-            stream = stack.enter_context(gzip.GzipFile(fileobj=stream))
-        elif magic == b"\x28\xb5\x2f\xfd" or magic[1:] == b"\x2a\x4d\x18":
+            stream = gzip.GzipFile(fileobj=stream)
+        elif magic == b"\x28\xb5\x2f\xfd" or magic[1:] == b"\x2a\x4d\x18":  # a zstd frame, or a skippable one
             stream = io.BufferedReader(_Zstandard(stream), 1 << 20)
-        elif path.suffix.lower() in (*_COMPRESSED, ".parquet") and magic:
+        elif path.suffix.lower() in (*_COMPRESSED_SUFFIXES, ".parquet") and magic:
             raise OSError(f"it is not the {path.suffix} file that its name says")
         text = io.TextIOWrapper(stream, encoding_of(stream.peek(512)[:512]), errors="yunmo_mark")
-        is_json = Path(path.stem if path.suffix.lower() in _COMPRESSED else path.name).suffix.lower() in _JSON
+        plain_name = path.stem if path.suffix.lower() in _COMPRESSED_SUFFIXES else path.name
+        is_json = Path(plain_name).suffix.lower() in _JSON_SUFFIXES
         limit = self.max_record_mib << 20
         if is_json or self.by_line:
             for number, line in enumerate(iter(lambda: text.readline(limit + 2), ""), 1):
@@ -68,7 +72,7 @@ class Reader:
                     yield self._line(line.removesuffix("\n").removeprefix("\ufeff"), is_json, number)
                 except BadRecord as problem:
                     self.reject(f"{path}, line {number}: {problem}")
-                    while line and not line.endswith("\n"):
+                    while line and not line.endswith("\n"):  # skip the rest of a line that is too long
                         line = text.readline(1 << 20)
             return
         whole = text.read(limit + 1)
@@ -101,10 +105,10 @@ class Reader:
             raise BadRecord(f"no key '{self.text_key}'. {suggest(self.text_key, record)} Name it with --text-key.")
         text = self._text(record[self.text_key])
         if not text.isascii() and _UNDECODED.search(text):
-            raise BadRecord("its text has half of a \\u surrogate pair, which is no character.")
+            raise BadRecord("its text has half of a \\u surrogate pair, which is not a character.")
         return text
 
-    def _text(self, value: Any) -> str:
+    def _text(self, value: object) -> str:
         if not isinstance(value, str):
             raise BadRecord(f"'{self.text_key}' is {'null' if value is None else type(value).__name__}, not text.")
         return value
@@ -131,34 +135,26 @@ class Reader:
 
 
 def find_files(inputs: Sequence[Path], output: Path) -> list[Path]:
-    """Folders give their files in order of name, without hidden ones and without the dataset being made."""
+    """The files to read, in order.
+
+    Args:
+        inputs: Files and folders. A folder gives all files below it, sorted by path, except hidden ones.
+        output: The prefix of the dataset being written. Its files are not taken from a folder as input.
+    """
     files = []
-    own = [Path(f"{output.resolve()}.{ending}") for ending in ("bin", "idx", "yunmo.json", "tokenizer")]
+    outputs = [Path(f"{output.resolve()}.{extension}") for extension in ("bin", "idx", "yunmo.json", "tokenizer")]
     for path in inputs:
         if not path.exists():
             raise ConfigError(f"{path} does not exist.")
         found = (base / name for base, _, names in path.walk(follow_symlinks=True) for name in names)
         visible = (file for file in found if not any(part.startswith(".") for part in file.relative_to(path).parts))
-        inside = (file for file in visible if not any(file.resolve().is_relative_to(ours) for ours in own))
-        files += sorted(inside) if path.is_dir() else [path]
+        kept = (file for file in visible if not any(map(file.resolve().is_relative_to, outputs)))
+        files += sorted(kept) if path.is_dir() else [path]
     return files
 
 
-class _Counted(io.RawIOBase):
-    def __init__(self, file: BinaryIO, advance: Callable[[int], None]) -> None:
-        self.file, self.advance = file, advance
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        count = self.file.readinto(buffer)  # type: ignore[attr-defined]
-        self.advance(count)
-        return count
-
-
 class _Zstandard(io.RawIOBase):
-    """The library's own stream reader takes a truncated file for a shorter one."""
+    """Decompresses zstd, and raises at a truncated frame, where `zstandard.open` would end without an error."""
 
     def __init__(self, source: BinaryIO) -> None:
         self.source, self.frame, self.ready = source, None, memoryview(b"")
@@ -168,7 +164,7 @@ class _Zstandard(io.RawIOBase):
     def readable(self) -> bool:
         return True
 
-    def readinto(self, buffer: Any) -> int:
+    def readinto(self, buffer: Buffer) -> int:
         while not self.ready:
             block, self.leftover = (self.leftover or self.source.read(1 << 12), b"")  # small: it may grow 30,000-fold
             if not block:
@@ -178,6 +174,7 @@ class _Zstandard(io.RawIOBase):
             frame: Any = self.frame or self.decompressor.decompressobj()
             self.ready = memoryview(frame.decompress(block))
             self.frame, self.leftover = (None, frame.unused_data) if frame.eof else (frame, b"")
-        count = min(len(buffer), len(self.ready))
-        buffer[:count], self.ready = self.ready[:count], self.ready[count:]
+        target = memoryview(buffer)
+        count = min(len(target), len(self.ready))
+        target[:count], self.ready = self.ready[:count], self.ready[count:]
         return count

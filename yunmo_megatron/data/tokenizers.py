@@ -13,20 +13,23 @@ import numpy as np
 from yunmo_megatron.errors import ConfigError
 
 Encoded = tuple[np.ndarray[Any, Any], np.ndarray[Any, Any]]
-"""The documents' tokens end to end, and each one's length."""
+"""The documents' token ids, concatenated, as `[tokens]`; and each document's length in tokens, as `[documents]`."""
 
 
 class Tokenizer(Protocol):
-    def record(self) -> dict[str, Any]:
-        """Its `name`, `vocab_size`, `eod`, and a `fingerprint` that is equal for tokenizers that act alike."""
+    """What preparing a dataset and exporting a model need from a tokenizer."""
 
-    def encode(self, texts: Sequence[str]) -> Encoded: ...
+    def record(self) -> dict[str, Any]:
+        """Its `name`, `vocab_size`, `eod` (the end-of-document id), and a `fingerprint` that equivalent ones share."""
+
+    def encode(self, texts: Sequence[str]) -> Encoded:
+        """Tokenize each text, and end it with the end-of-document token."""
 
     def save(self, folder: Path) -> None:
-        """As files that `AutoTokenizer` loads."""
+        """Write it to `folder` as files that `AutoTokenizer` loads."""
 
 
-def _with_ends(tokens: np.ndarray[Any, Any], lengths: Sequence[int], eod: int) -> Encoded:
+def _append_eod(tokens: np.ndarray[Any, Any], lengths: Sequence[int], eod: int) -> Encoded:
     return np.insert(tokens.astype(np.int32), np.cumsum(lengths), eod), np.array(lengths) + 1
 
 
@@ -38,7 +41,7 @@ class ByteTokenizer:
 
     def encode(self, texts: Sequence[str]) -> Encoded:
         parts = [text.encode() for text in texts]
-        return _with_ends(np.frombuffer(b"".join(parts), np.uint8), list(map(len, parts)), 256)
+        return _append_eod(np.frombuffer(b"".join(parts), np.uint8), list(map(len, parts)), 256)
 
     def save(self, folder: Path) -> None:
         from tokenizers import Tokenizer, decoders, models
@@ -50,12 +53,14 @@ class ByteTokenizer:
 
 
 class HuggingFaceTokenizer:
+    """A tokenizer from the hub or a folder, given by `name`. Its EOS token, or else its separator, ends a document."""
+
     def __init__(self, name: str) -> None:
         from transformers import AutoTokenizer
 
         try:
             self.name, self.tokenizer = name, AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        except Exception as error:  # its loaders raise all kinds
+        except Exception as error:  # its loaders' errors share no base class
             raise ConfigError(
                 f"Cannot load the tokenizer '{name}': {str(error).splitlines()[0]} Give a Hugging Face model's "
                 "name, a folder with its files, or 'bytes'."
@@ -84,7 +89,7 @@ class HuggingFaceTokenizer:
         else:  # on all cores, and without the offsets that the usual call works out
             ids = [encoding.ids for encoding in self.backend.encode_batch_fast(texts)]
         lengths = list(map(len, ids))
-        return _with_ends(np.fromiter(chain.from_iterable(ids), np.int32, sum(lengths)), lengths, self.eod)
+        return _append_eod(np.fromiter(chain.from_iterable(ids), np.int32, sum(lengths)), lengths, self.eod)
 
     def save(self, folder: Path) -> None:
         self.tokenizer.save_pretrained(folder)
@@ -92,4 +97,5 @@ class HuggingFaceTokenizer:
 
 @functools.cache
 def load_tokenizer(name: str) -> Tokenizer:
+    """The tokenizer for `name`: "bytes", a model's name on the Hugging Face hub, or a folder."""
     return ByteTokenizer() if name == "bytes" else HuggingFaceTokenizer(name)

@@ -5,19 +5,19 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from yunmo_megatron.config.files import encoding_of, replace_text
+from yunmo_megatron.config.files import replace_text
 from yunmo_megatron.errors import ConfigError
 
 METRICS_FORMAT_VERSION = 1
 
 
 def read_metrics(path: Path) -> list[dict[str, Any]]:
-    """A last line that a kill cut short is left out."""
+    """The record of each step in a metrics file. A last line that a killed run left incomplete is ignored."""
     try:
         raw = path.read_bytes()
     except OSError as error:
         raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
-    lines, records = raw.decode(encoding_of(raw), errors="replace").split("\n"), []
+    lines, records = raw.decode(json.detect_encoding(raw), errors="replace").split("\n"), []
     for number, line in enumerate(lines, 1):
         try:
             record = json.loads(line) if line.strip() else None
@@ -37,6 +37,8 @@ def read_metrics(path: Path) -> list[dict[str, Any]]:
 
 
 class MetricsFile:
+    """Writes a metrics file. It creates the file at once, so that a bad `path` fails before training starts."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
@@ -46,16 +48,21 @@ class MetricsFile:
             raise ConfigError(f"Cannot write --metrics {path}: {error.strerror}.") from None
 
     def forget_after(self, step: int) -> Path | None:
-        """A resumed run does those steps again. If there were any, returns a copy of the file as it was."""
+        """Remove the records after `step`, because a run that resumes from there repeats those steps.
+
+        Returns:
+            The path of a backup of the whole file, or None if no record was removed.
+        """
         if not self.path.is_file():
             return None
-        records, copy = read_metrics(self.path), None
+        records, backup = read_metrics(self.path), None
         kept = [record for record in records if record["step"] <= step]
         if len(kept) < len(records):
-            copy = shutil.copyfile(self.path, self.path.with_name(f"{self.path.name}.old"))
+            backup = shutil.copyfile(self.path, self.path.with_name(f"{self.path.name}.old"))
         replace_text(self.path, "".join(json.dumps(record) + "\n" for record in kept))
-        return copy
+        return backup
 
     def append(self, record: dict[str, Any]) -> None:
+        """Add one step's record. Its first key must be `step`, by which an incomplete line is recognized."""
         with self.path.open("a") as file:
             file.write(json.dumps(record | {"format_version": METRICS_FORMAT_VERSION}) + "\n")
