@@ -1,4 +1,4 @@
-"""How a sequence is cut: into documents, into segments, and over ranks. Plain PyTorch."""
+"""The ways to divide a sequence: into packed documents, into segments, and over context-parallel ranks."""
 
 from yunmo_megatron.sequence.documents import Documents
 from yunmo_megatron.sequence.exchange import gather_sequence, scatter_sequence

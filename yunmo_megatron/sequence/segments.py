@@ -1,4 +1,4 @@
-"""Where a long sequence is cut for work that goes one segment at a time."""
+"""Splitting a long sequence into segments, for layers that process one segment at a time to save memory."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,38 +7,44 @@ from itertools import pairwise
 
 @dataclass(frozen=True)
 class Segment:
-    """Tokens `[start, stop)`: either whole documents, or one piece of a long document."""
+    """The tokens `[start, stop)` of a sequence: either whole documents, or one piece of a long document."""
 
     start: int
     stop: int
     documents: range
-    """Indices of the documents that it touches."""
+    """The indices of the documents that the segment overlaps."""
     resumes: bool = False
-    """It takes over from the segment before, in the middle of a document."""
+    """Whether it starts in the middle of a document, and so needs the previous segment's state."""
     pauses: bool = False
-    """The next segment takes over from it."""
+    """Whether it ends in the middle of a document, and so passes its state to the next segment."""
 
     @property
     def rows(self) -> slice:
+        """The slice that selects its tokens."""
         return slice(self.start, self.stop)
 
 
 def plan_segments(bounds: Sequence[int], segment_tokens: int, *, split_documents: bool = True) -> list[Segment]:
-    """Cover documents with as few segments of at most `segment_tokens` as a pass from the left gives.
+    """Split a packed sequence into segments, filling each greedily from the left with whole documents.
 
-    A long document is cut at multiples of `segment_tokens` from its own start, so a kernel that works in chunks
-    sees the chunks that it would have seen uncut, and only one state ever crosses a cut. Without
-    `split_documents` it becomes one oversized segment.
+    A document longer than a segment is split at multiples of `segment_tokens` from its start, and its pieces share
+    no segment with other documents. So a kernel that works in chunks sees the same chunks as without the split, and
+    at most one recurrent state passes from a segment to the next.
+
+    Args:
+        bounds: Token offsets: 0, then the end of each document.
+        segment_tokens: The most tokens in a segment.
+        split_documents: If False, a long document becomes one oversized segment, as attention needs.
     """
     segments: list[Segment] = []
     for index, (start, stop) in enumerate(pairwise(bounds)):
-        own, last = range(index, index + 1), segments[-1] if segments else None
+        document, last = range(index, index + 1), segments[-1] if segments else None
         if last and not last.resumes and stop - last.start <= segment_tokens:
             segments[-1] = Segment(last.start, stop, range(last.documents.start, index + 1))
         elif stop - start <= segment_tokens or not split_documents:
-            segments.append(Segment(start, stop, own))
+            segments.append(Segment(start, stop, document))
         else:
             for first in range(start, stop, segment_tokens):
                 end = min(stop, first + segment_tokens)
-                segments.append(Segment(first, end, own, resumes=first > start, pauses=end < stop))
+                segments.append(Segment(first, end, document, resumes=first > start, pauses=end < stop))
     return segments
