@@ -1,4 +1,8 @@
-"""Fused attention for packed documents, alone or split over ranks. Plain PyTorch; tensors are `[s, b, h, d]`."""
+"""Fused attention for packed documents, on one rank or under context parallelism. Independent of Megatron.
+
+Tensors have Megatron's layout `[s, b, h, d]`: tokens, batch, heads and head dimension. Keys and values may have
+fewer heads, `h_kv`, and values another head dimension, `dv`.
+"""
 
 from yunmo_megatron.attention.fused import FusedAttention
 from yunmo_megatron.attention.max_logits import MaxLogits

@@ -1,4 +1,4 @@
-"""One call of an attention kernel: what it computes, and what every kernel offers."""
+"""The interface that all attention kernels share."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -10,34 +10,46 @@ from yunmo_megatron.sequence import Documents
 
 @dataclass(frozen=True, kw_only=True)
 class Block:
+    """The settings of one kernel call, which computes the whole attention matrix or one block of it."""
+
     scale: float
+    """The factor on `q @ k.T` before the softmax."""
     causal: bool
-    """Queries and keys are the same tokens, and none sees a later one."""
+    """Whether the mask is causal. Queries and keys must then be the same tokens."""
     documents: Documents | None = None
-    """Nor a token of another document. Needs `causal`, and a batch of one."""
+    """If given, a token attends only within its document. Needs `causal`, and a batch of one."""
     dropout: float = 0.0
+    """The probability of dropping an attention weight."""
     recurring: bool = True
-    """The same shapes will come again, so planning for them pays."""
+    """Whether calls with these shapes will repeat, so that cuDNN's planning for them is worth its time."""
     own_kernels: bool = False
-    """Ours may stand in for cuDNN's."""
+    """Whether this project's Hopper kernels may replace cuDNN's."""
 
 
 class Attended(NamedTuple):
+    """The results of a kernel's forward pass, all of which its backward pass needs."""
+
     out: Tensor
-    """`[s, b, h, dv]`"""
+    """`[s, b, h, dv]`: the attention output."""
     lse: Tensor
     """`[b, h, s]`: the log-sum-exp of each row of scaled logits."""
     rng: Any
-    """Whatever the kernel needs to draw the same dropout again."""
+    """The random state from which the same kernel redraws its dropout mask. Each kernel has its own format."""
 
 
 Gradients = tuple[Tensor, Tensor, Tensor]
+"""The gradients of the queries, keys and values, each shaped like its input."""
 
 
 class Kernel(Protocol):
-    """Keys and values may have fewer heads than queries, and values another width."""
+    """An attention implementation. The modules `cudnn`, `flash`, `narrow`, `packed` and `reference` are each one."""
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, block: Block) -> Attended: ...
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, block: Block) -> Attended:
+        """Attend from `q`, `[s, b, h, d]`, to `k`, `[s_kv, b, h_kv, d]`, and `v`, `[s_kv, b, h_kv, dv]`."""
 
     def backward(self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, block: Block, saved: Attended) -> Gradients:
-        """`saved.out` and `saved.lse` may cover more keys than `k`; the result is then this block's share."""
+        """The inputs' gradients, from the output's gradient `dout`, `[s, b, h, dv]`, and the forward pass's results.
+
+        `saved.out` and `saved.lse` may come from a softmax over more keys than `k`, as in ring attention. The result
+        is then this block's contribution to the gradients.
+        """

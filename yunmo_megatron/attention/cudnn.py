@@ -1,6 +1,7 @@
-"""cuDNN's fused attention, through the operators behind SDPA, which also give the log-sum-exp.
+"""cuDNN's fused attention as a `Kernel`, through the operators behind SDPA, which also return the log-sum-exp.
 
-It is the fastest kernel that PyTorch ships, but it builds a plan for each new shape, and knows no documents.
+It is the fastest kernel that PyTorch ships, but it builds an execution plan for each new shape, and it does not
+handle packed documents.
 """
 
 import torch
@@ -10,6 +11,7 @@ from yunmo_megatron.attention.block import Attended, Block, Gradients
 
 
 def supports(q: Tensor, k: Tensor, v: Tensor, block: Block) -> bool:
+    """Whether cuDNN can run both passes on these inputs, which are as for `Kernel.forward`."""
     grouped = q.shape[2] != k.shape[2]
     # With gradients required, the check includes the backward kernel's limits.
     q, k, v = (_heads_first(t).detach().requires_grad_() for t in (q, k, v))
@@ -19,6 +21,7 @@ def supports(q: Tensor, k: Tensor, v: Tensor, block: Block) -> bool:
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, block: Block) -> Attended:
+    """See `Kernel.forward`. `block.documents` must be None."""
     out, lse, *_, seed, offset, _ = torch.ops.aten._scaled_dot_product_cudnn_attention(
         *map(_heads_first, (q, k, v)), None, True, block.dropout, block.causal, scale=block.scale
     )
@@ -26,7 +29,8 @@ def forward(q: Tensor, k: Tensor, v: Tensor, block: Block) -> Attended:
 
 
 def backward(dout: Tensor, q: Tensor, k: Tensor, v: Tensor, block: Block, saved: Attended) -> Gradients:
-    # The plan is cached under the strides of q, k and v alone, so these two always get one layout.
+    """See `Kernel.backward`."""
+    # PyTorch caches cuDNN's plan by the strides of q, k and v only, so `dout` and `out` must not vary in layout.
     dout, out = dout.contiguous(), saved.out.contiguous()
     dq, dk, dv = torch.ops.aten._scaled_dot_product_cudnn_attention_backward(
         *map(_heads_first, (dout, q, k, v, out)),
@@ -45,7 +49,7 @@ def backward(dout: Tensor, q: Tensor, k: Tensor, v: Tensor, block: Block, saved:
 
 
 def _heads_first(tensor: Tensor) -> Tensor:
-    if tensor.shape[1] == 1:  # the stride of a batch of one is arbitrary; fix it, or it would split the cache
+    if tensor.shape[1] == 1:  # a batch of one has an arbitrary stride; normalize it, so that the plan is reused
         return tensor[:, 0].unsqueeze(0).transpose(1, 2)
     return tensor.permute(1, 2, 0, 3)
 

@@ -1,10 +1,8 @@
-"""Core attention on the best kernel for its inputs. No kernel builds a mask or logits of size S x S."""
-
-from typing import Any
+"""Core attention on the fastest kernel for its inputs. No kernel builds an `[s, s]` mask or matrix of logits."""
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
+from torch.autograd.function import FunctionCtx, once_differentiable
 
 from yunmo_megatron.attention import cudnn, flash, narrow, packed, reference
 from yunmo_megatron.attention.block import Attended, Block, Kernel
@@ -14,6 +12,7 @@ from yunmo_megatron.sequence import Documents
 
 
 def kernel_for(q: Tensor, k: Tensor, v: Tensor, block: Block) -> Kernel:
+    """The fastest kernel that can run these inputs, which are as for `Kernel.forward`."""
     kernel = _fastest_kernel(q, k, v, block)
     return ByHeads(kernel) if too_large(q, k, v) else kernel
 
@@ -29,23 +28,39 @@ def _fastest_kernel(q: Tensor, k: Tensor, v: Tensor, block: Block) -> Kernel:
 
 
 def check_shapes(q: Tensor, k: Tensor, v: Tensor, documents: Documents | None, tokens: int) -> None:
-    """`tokens` is the length of the whole sequence, of which `q` may be a shard."""
+    """Raise `ValueError` unless the shapes are valid for attention.
+
+    Args:
+        q: `[s, b, h, d]`.
+        k: `[s_kv, b, h_kv, d]`, where `h_kv` divides `h`.
+        v: `[s_kv, b, h_kv, dv]`.
+        documents: If given, they must have `tokens` tokens, and the batch must be one.
+        tokens: The length of the whole sequence, of which `q` may be one rank's shard.
+    """
     if not (q.dim() == k.dim() == v.dim() == 4 and k.shape[:3] == v.shape[:3] and q.shape[1::2] == k.shape[1::2]):
-        raise ValueError(f"attention takes [s, b, h, d] tensors that fit, got {q.shape}, {k.shape}, {v.shape}")
+        raise ValueError(
+            "attention takes queries [s, b, h, d], keys [s_kv, b, h_kv, d] and values [s_kv, b, h_kv, dv], "
+            f"got {q.shape}, {k.shape}, {v.shape}"
+        )
     if q.shape[2] % k.shape[2]:
         raise ValueError(f"{q.shape[2]} query heads do not divide among {k.shape[2]} key-value heads")
     if documents is not None and (q.shape[1] != 1 or documents.total != tokens):
         raise ValueError(
-            f"packed documents need a batch of one with their {documents.total} tokens, "
-            f"got a batch of {q.shape[1]} with {tokens}"
+            f"packed documents need a batch of one with exactly their {documents.total} tokens, "
+            f"got a batch of {q.shape[1]} with {tokens} tokens"
         )
 
 
 class FusedAttention(nn.Module):
-    """Softmax attention: multi-head, grouped-query, or with values of another width (MLA).
+    """Softmax attention: multi-head, grouped-query, or with values of another head dimension (MLA).
 
-    16-bit inputs on a GPU run on cuDNN or FlashAttention; all others on a plain PyTorch reference.
-    On Hopper, large bf16 inputs with heads of 64 run on faster kernels of ours, unless `own_kernels` is false.
+    16-bit inputs on a GPU run on cuDNN or FlashAttention. All others run on a plain PyTorch reference.
+
+    Args:
+        scale: The factor on the logits. None means `d ** -0.5`.
+        causal: Whether the mask is causal, unless a call says otherwise.
+        dropout: The probability of dropping an attention weight, in training mode.
+        own_kernels: On Hopper, run large bf16 inputs with a head dimension of 64 on this project's faster kernels.
     """
 
     def __init__(
@@ -64,11 +79,20 @@ class FusedAttention(nn.Module):
         max_logits: MaxLogits | None = None,
         causal: bool | None = None,
     ) -> Tensor:
-        """`[s, b, h, d]`, `[s, b, groups, d]` and `[s, b, groups, dv]` give `[s, b, h, dv]`."""
+        """The attention output, `[s, b, h, dv]`.
+
+        Args:
+            query: `[s, b, h, d]`.
+            key: `[s_kv, b, h_kv, d]`, where `h_kv` divides `h`. A causal mask needs `s_kv == s`.
+            value: `[s_kv, b, h_kv, dv]`.
+            documents: Keeps attention within each packed document. Needs a causal mask and a batch of one.
+            max_logits: Updated in place with each head's largest logit, for QK-Clip.
+            causal: Overrides the module's setting for this call.
+        """
         check_shapes(query, key, value, documents, len(query))
         causal = self.causal if causal is None else causal
         if (causal and len(query) != len(key)) or (documents is not None and not causal):
-            raise ValueError("causal attention needs as many queries as keys, and documents need it causal")
+            raise ValueError("causal attention needs as many queries as keys, and packed documents need causal=True")
         block = Block(
             scale=query.shape[-1] ** -0.5 if self.scale is None else self.scale,
             causal=causal,
@@ -79,9 +103,18 @@ class FusedAttention(nn.Module):
         return _Attention.apply(query, key, value, block, max_logits)
 
 
+class _AttentionContext(FunctionCtx):
+    saved_tensors: tuple[Tensor, ...]
+    kernel: Kernel
+    block: Block
+    rng: object
+
+
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, block: Block, max_logits: MaxLogits | None) -> Tensor:
+    def forward(
+        ctx: _AttentionContext, q: Tensor, k: Tensor, v: Tensor, block: Block, max_logits: MaxLogits | None
+    ) -> Tensor:
         ctx.kernel, ctx.block = kernel_for(q, k, v, block), block
         with torch.autocast(q.device.type, enabled=False):
             out, lse, ctx.rng = ctx.kernel.forward(q, k, v, block)
@@ -92,6 +125,6 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: _AttentionContext, dout: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, out, lse = ctx.saved_tensors
         return *ctx.kernel.backward(dout, q, k, v, ctx.block, Attended(out, lse, ctx.rng)), None, None

@@ -1,4 +1,8 @@
-"""The Triton kernel behind `MaxLogits`. Each program decides for itself whether its rows need a second look."""
+"""The Triton kernel behind `MaxLogits`.
+
+Each program takes a block of one head's queries, and recomputes their logits only if one of their log-sum-exps
+exceeds the threshold. The decision is made on the GPU, so the host never waits.
+"""
 
 import torch
 import triton
@@ -11,6 +15,7 @@ _ROWS, _KEYS, _WIDTH = 128, 64, 64
 
 
 def raise_max_logits(values: Tensor, threshold: float, q: Tensor, k: Tensor, lse: Tensor, block: Block) -> None:
+    """Update `values`, fp32 `[h]`, in place. The arguments are the fields of `MaxLogits` and those of its `observe`."""
     q, k = (t if t.stride(-1) == 1 else t.contiguous() for t in (q, k))
     tokens, batch, heads, width = q.shape
     _max_logits[triton.cdiv(tokens, _ROWS), heads, batch](

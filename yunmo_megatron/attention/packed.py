@@ -1,7 +1,8 @@
-"""Packed documents on the GPU: long ones on cuDNN, one by one, and each run of short ones on FlashAttention.
+"""A `Kernel` for packed documents on a GPU: cuDNN for each long document, FlashAttention for each run of short ones.
 
-cuDNN plans anew for every length, which takes far longer than the kernel. So a long document is stretched to
-one of a few standard lengths with whatever follows it: under a causal mask its own rows cannot tell.
+cuDNN builds a plan for every new length, which takes far longer than the kernel itself. So a long document is
+extended to one of a few standard lengths with the tokens that follow it, or with zeros. Under a causal mask the
+extra tokens do not affect the document's outputs.
 """
 
 from dataclasses import dataclass, replace
@@ -16,25 +17,28 @@ from yunmo_megatron.attention.block import Attended, Block, Gradients, Kernel
 from yunmo_megatron.sequence import Documents
 
 LONG_DOCUMENT_TOKENS = 4096
-_NO_WEIGHT = 1e9
-"""A log-sum-exp under which a row's attention weights are all zero."""
+_PADDING_LSE = 1e9
+"""The log-sum-exp given to the extra tokens. It makes their attention weights zero, so they add no gradient."""
 
 
 @dataclass(frozen=True)
 class Run:
+    """The tokens `[start, stop)` of one kernel call: one long document, or consecutive short ones."""
+
     start: int
     stop: int
     stretched: int | None
-    """The standard length of a long document; None for a run of short ones."""
+    """The standard length, in tokens, to which a long document is extended. None for short documents."""
 
 
 def standard_length(tokens: int) -> int:
-    """Round up to three significant bits: four lengths an octave."""
+    """`tokens` rounded up to three significant bits, which leaves four lengths between two powers of two."""
     step = 1 << max(0, tokens.bit_length() - 3)
     return -(-tokens // step) * step
 
 
 def plan_runs(bounds: tuple[int, ...]) -> list[Run]:
+    """Group documents into kernel calls. `bounds` holds token offsets: 0, then the end of each document."""
     runs: list[Run] = []
     for start, stop in pairwise(bounds):
         if stop - start >= LONG_DOCUMENT_TOKENS:
@@ -47,13 +51,14 @@ def plan_runs(bounds: tuple[int, ...]) -> list[Run]:
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, block: Block) -> Attended:
-    if count := _equal_documents(block):
+    """See `Kernel.forward`. `block.documents` must be given."""
+    if count := _batchable_documents(block):
         q, k, v = (_as_batch(t, count) for t in (q, k, v))
         part = cudnn.forward(q, k, v, replace(block, documents=None))
         return Attended(_as_packed(part.out), part.lse.transpose(0, 1).flatten(1)[None], part.rng)
     outs, lses, rngs = [], [], []
-    for run, kernel, own in _calls(block):
-        part = kernel.forward(_rows(q, run), _rows(k, run), _rows(v, run), own)
+    for run, kernel, run_block in _kernel_calls(block):
+        part = kernel.forward(_run_tokens(q, run), _run_tokens(k, run), _run_tokens(v, run), run_block)
         outs.append(part.out[: run.stop - run.start])
         lses.append(part.lse[..., : run.stop - run.start])
         rngs.append(part.rng)
@@ -61,19 +66,20 @@ def forward(q: Tensor, k: Tensor, v: Tensor, block: Block) -> Attended:
 
 
 def backward(dout: Tensor, q: Tensor, k: Tensor, v: Tensor, block: Block, saved: Attended) -> Gradients:
-    if count := _equal_documents(block):
+    """See `Kernel.backward`."""
+    if count := _batchable_documents(block):
         lse = saved.lse[0].unflatten(1, (count, -1)).transpose(0, 1)
         dout, q, k, v, out = (_as_batch(t, count) for t in (dout, q, k, v, saved.out))
         dq, dk, dv = cudnn.backward(dout, q, k, v, replace(block, documents=None), Attended(out, lse, saved.rng))
         return _as_packed(dq), _as_packed(dk), _as_packed(dv)
     parts = []
-    for (run, kernel, own), rng in zip(_calls(block), saved.rng, strict=True):
+    for (run, kernel, run_block), rng in zip(_kernel_calls(block), saved.rng, strict=True):
         tokens = run.stop - run.start
         lse = saved.lse[..., run.start : run.stop]
         if run.stretched:
-            lse = F.pad(lse, (0, run.stretched - tokens), value=_NO_WEIGHT)
-        douts, queries, keys, values, outs = (_rows(t, run) for t in (dout, q, k, v, saved.out))
-        gradients = kernel.backward(douts, queries, keys, values, own, Attended(outs, lse, rng))
+            lse = F.pad(lse, (0, run.stretched - tokens), value=_PADDING_LSE)
+        douts, queries, keys, values, outs = (_run_tokens(t, run) for t in (dout, q, k, v, saved.out))
+        gradients = kernel.backward(douts, queries, keys, values, run_block, Attended(outs, lse, rng))
         parts.append([gradient[:tokens] for gradient in gradients])
     dq, dk, dv = (_join(list(pieces), 0) for pieces in zip(*parts, strict=True))
     return dq, dk, dv
@@ -84,14 +90,14 @@ def _documents(block: Block) -> Documents:
     return block.documents
 
 
-def _equal_documents(block: Block) -> int:
-    """How many documents there are, if they can go to cuDNN as one batch; else 0."""
+def _batchable_documents(block: Block) -> int:
+    """The number of documents if all have one standard length, so that cuDNN can take them as a batch; else 0."""
     lengths = _documents(block).lengths
     fits = min(lengths) == max(lengths) == standard_length(lengths[0]) and lengths[0] >= 128
     return len(lengths) if fits else 0
 
 
-def _calls(block: Block) -> list[tuple[Run, Kernel, Block]]:
+def _kernel_calls(block: Block) -> list[tuple[Run, Kernel, Block]]:
     documents = _documents(block)
     return [
         (run, cudnn, replace(block, documents=None))
@@ -101,7 +107,7 @@ def _calls(block: Block) -> list[tuple[Run, Kernel, Block]]:
     ]
 
 
-def _rows(tensor: Tensor, run: Run) -> Tensor:
+def _run_tokens(tensor: Tensor, run: Run) -> Tensor:
     rows = tensor[run.start : run.start + run.stretched if run.stretched else run.stop]
     missing = (run.stretched or len(rows)) - len(rows)
     return F.pad(rows, (0, 0, 0, 0, 0, 0, 0, missing)) if missing else rows

@@ -1,4 +1,7 @@
-"""Attention in plain PyTorch, a strip of queries at a time: the kernel for CPU, fp32 and fp64."""
+"""Attention in plain PyTorch: the `Kernel` for CPU tensors, and for fp32 and fp64 on any device.
+
+It works on a strip of `STRIP_TOKENS` queries at a time, so its memory is linear in the sequence length.
+"""
 
 from collections.abc import Iterator
 
@@ -11,18 +14,20 @@ STRIP_TOKENS = 64
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, block: Block) -> Attended:
+    """See `Kernel.forward`."""
     seed = int(torch.randint(2**62, (), device=q.device)) if block.dropout else None
     generator = _generator(seed, q.device)
     values = _by_group(v, k)
     outs, lses = [], []
     for _, keys, logits in strips(q, k, block):
         lses.append(logits.logsumexp(-1))
-        weights = logits.sub_(lses[-1][..., None]).exp_() * _kept(logits, block.dropout, generator)
+        weights = logits.sub_(lses[-1][..., None]).exp_() * _dropout_mask(logits, block.dropout, generator)
         outs.append(weights @ values[..., keys, :])
     return Attended(_by_token(torch.cat(outs, -2), q), torch.cat(lses, -1).flatten(1, 2), seed)
 
 
 def backward(dout: Tensor, q: Tensor, k: Tensor, v: Tensor, block: Block, saved: Attended) -> Gradients:
+    """See `Kernel.backward`."""
     generator = _generator(saved.rng, q.device)
     queries, all_keys, values, douts, outs = (_by_group(t, k) for t in (q, k, v, dout, saved.out))
     lse = saved.lse.unflatten(1, (k.shape[2], -1))[..., None]
@@ -30,9 +35,9 @@ def backward(dout: Tensor, q: Tensor, k: Tensor, v: Tensor, block: Block, saved:
     mean = (douts * outs).sum(-1, keepdim=True)
     for rows, keys, logits in strips(q, k, block):
         weights = logits.sub_(lse[..., rows, :]).exp_()
-        kept = _kept(weights, block.dropout, generator)
-        dv[..., keys, :] += ((weights * kept).mT @ douts[..., rows, :]).sum(2, keepdim=True)
-        dweights = douts[..., rows, :] @ values[..., keys, :].mT * kept
+        dropout_mask = _dropout_mask(weights, block.dropout, generator)
+        dv[..., keys, :] += ((weights * dropout_mask).mT @ douts[..., rows, :]).sum(2, keepdim=True)
+        dweights = douts[..., rows, :] @ values[..., keys, :].mT * dropout_mask
         dlogits = dweights.sub_(mean[..., rows, :]).mul_(weights).mul_(block.scale)
         dq[..., rows, :] = dlogits @ all_keys[..., keys, :]
         dk[..., keys, :] += (dlogits.mT @ queries[..., rows, :]).sum(2, keepdim=True)
@@ -40,26 +45,31 @@ def backward(dout: Tensor, q: Tensor, k: Tensor, v: Tensor, block: Block, saved:
 
 
 def strips(q: Tensor, k: Tensor, block: Block) -> Iterator[tuple[slice, slice, Tensor]]:
-    """Rows, the keys that they may see, and their masked, scaled logits `[b, groups, h / groups, rows, keys]`."""
+    """Compute the logits one strip of queries at a time. The arguments are as for `Kernel.forward`.
+
+    Yields:
+        The strip's slice of the queries, the slice of the keys that they may attend to, and the scaled and masked
+        logits `[b, h_kv, h / h_kv, queries, keys]`, in at least fp32.
+    """
     queries, keys = _by_group(q, k) * block.scale, _by_group(k, k)
     for start in range(0, len(q), STRIP_TOKENS):
         rows = slice(start, min(len(q), start + STRIP_TOKENS))
         first = block.documents.around(start)[0] if block.documents else 0
-        seen = slice(first, rows.stop if block.causal else len(k))
-        logits = queries[..., rows, :] @ keys[..., seen, :].mT
+        visible = slice(first, rows.stop if block.causal else len(k))
+        logits = queries[..., rows, :] @ keys[..., visible, :].mT
         if block.causal:
-            behind = torch.arange(start, rows.stop, device=q.device)[:, None] - torch.arange(
-                first, seen.stop, device=q.device
+            distance = torch.arange(start, rows.stop, device=q.device)[:, None] - torch.arange(
+                first, visible.stop, device=q.device
             )
-            hidden = behind < 0
+            masked = distance < 0
             if block.documents:
-                hidden |= behind > block.documents.positions(q.device)[rows, None]
-            logits.masked_fill_(hidden, -torch.inf)
-        yield rows, seen, logits
+                masked |= distance > block.documents.positions(q.device)[rows, None]
+            logits.masked_fill_(masked, -torch.inf)
+        yield rows, visible, logits
 
 
 def _by_group(tensor: Tensor, k: Tensor) -> Tensor:
-    """`[s, b, h, d]` as `[b, groups, h / groups, s, d]`, in at least fp32."""
+    """`[s, b, h, d]` as `[b, h_kv, h / h_kv, s, d]`, in at least fp32."""
     grouped = tensor.permute(1, 2, 0, 3).unflatten(1, (k.shape[2], -1))
     return grouped.to(torch.promote_types(tensor.dtype, torch.float32)).contiguous()
 
@@ -72,7 +82,7 @@ def _generator(seed: int | None, device: torch.device) -> torch.Generator | None
     return None if seed is None else torch.Generator(device).manual_seed(seed)
 
 
-def _kept(like: Tensor, dropout: float, generator: torch.Generator | None) -> Tensor | float:
+def _dropout_mask(like: Tensor, dropout: float, generator: torch.Generator | None) -> Tensor | float:
     if not dropout:
         return 1.0
     return torch.empty_like(like).bernoulli_(1 - dropout, generator=generator) / (1 - dropout)

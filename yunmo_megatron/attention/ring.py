@@ -1,19 +1,19 @@
-"""Ring attention (arXiv:2310.01889): queries stay, keys and values visit, results merge by log-sum-exp.
+"""Ring attention (arXiv:2310.01889): context parallelism in which keys and values move between ranks.
 
-At turn t a rank gets keys straight from the rank t places before it, not by relay. That is the same traffic,
-and it lets keys skip the ranks that cannot see them.
+Each rank keeps its queries, attends to one rank's keys and values per turn, and merges the partial outputs by
+their log-sum-exp. At turn t it receives directly from the rank t places before it, rather than through its
+neighbour. The traffic is the same, and keys need not pass through ranks whose queries cannot attend to them.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
+from torch.autograd.function import FunctionCtx, once_differentiable
 
-from yunmo_megatron.attention.block import Attended, Block
+from yunmo_megatron.attention.block import Attended, Block, Kernel
 from yunmo_megatron.attention.fused import check_shapes, kernel_for
 from yunmo_megatron.attention.max_logits import MaxLogits
 from yunmo_megatron.attention.ring_plan import Tile, plan_tiles, plan_transfer
@@ -21,12 +21,15 @@ from yunmo_megatron.sequence import Documents, zigzag_chunks
 
 
 class RingAttention(nn.Module):
-    """Causal attention over a sequence whose zigzag chunks are spread over `group`.
+    """Causal attention over a sequence that is sharded over `group` in Megatron's zigzag layout.
 
-    As the core of a `UlyssesAttention` over neighbouring ranks, it gives the hybrid of the two.
+    For hybrid context parallelism, make it the `core` of a `UlyssesAttention` over neighbouring ranks.
 
     Args:
-        adaptive: Send a rank only the keys that its documents can see.
+        group: The ranks that share the sequence.
+        scale: The factor on the logits. None means `d ** -0.5`.
+        dropout: The probability of dropping an attention weight, in training mode.
+        adaptive: Send a rank only the keys of documents in which it has queries.
     """
 
     def __init__(
@@ -45,7 +48,15 @@ class RingAttention(nn.Module):
         documents: Documents | None = None,
         max_logits: MaxLogits | None = None,
     ) -> Tensor:
-        """As `FusedAttention`. `documents` describes the whole sequence; `max_logits` sees this rank's queries."""
+        """The attention output for this rank's `s` tokens, `[s, b, h, dv]`. Every rank of the group must call it.
+
+        Args:
+            query: `[s, b, h, d]`: this rank's shard, as from `zigzag_shard`.
+            key: `[s, b, h_kv, d]`, sharded likewise.
+            value: `[s, b, h_kv, dv]`, sharded likewise.
+            documents: The packed documents of the whole sequence, with `zigzag="sample"`.
+            max_logits: Updated with the logits of this rank's queries only; take the maximum over the group.
+        """
         total = len(query) * self.group.size()
         check_shapes(query, key, value, documents, total)
         if documents is not None and documents.zigzag != "sample":
@@ -54,7 +65,7 @@ class RingAttention(nn.Module):
                 "Documents.tagged, or use Ulysses alone"
             )
         if not self._connected:
-            # NCCL sets a group up at its first use, which needs every rank; a turn may involve only some.
+            # NCCL needs every rank to take part in a group's first operation, and a turn may involve only some.
             dist.all_reduce(query.new_zeros(1), group=self.group)
             self._connected = True
         block = Block(
@@ -69,26 +80,28 @@ class RingAttention(nn.Module):
 
 @dataclass(frozen=True)
 class _Ring:
+    """One rank's schedule for one attention call. All ranges count tokens of the whole sequence."""
+
     group: dist.ProcessGroup
     documents: Documents
     block: Block
     adaptive: bool
 
     @property
-    def own(self) -> Sequence[range]:
+    def local_chunks(self) -> Sequence[range]:
         return zigzag_chunks(self.documents.total, self.group.rank(), self.group.size())
 
     def peer(self, offset: int) -> int:
         return (self.group.rank() + offset) % self.group.size()
 
-    def borrowed(self, turn: int) -> list[range]:
+    def received_ranges(self, turn: int) -> list[range]:
         return plan_transfer(self.documents, self.peer(0), self.peer(-turn), self.group.size(), self.adaptive)
 
-    def lent(self, turn: int) -> list[range]:
+    def sent_ranges(self, turn: int) -> list[range]:
         return plan_transfer(self.documents, self.peer(turn), self.peer(0), self.group.size(), self.adaptive)
 
-    def swap(self, sent: Tensor, offset: int, tokens: int) -> Callable[[], Tensor]:
-        """Start sending to the rank `offset` ahead and receiving `tokens` from the one as far behind."""
+    def start_exchange(self, sent: Tensor, offset: int, tokens: int) -> Callable[[], Tensor]:
+        """Start sending to the rank `offset` ahead, and receiving `tokens` tokens from the rank as far behind."""
         received = sent.new_empty(tokens, *sent.shape[1:])
         operations = [
             dist.P2POp(operation, tensor, dist.get_global_rank(self.group, self.peer(side)), self.group)
@@ -100,62 +113,71 @@ class _Ring:
         def finish() -> Tensor:
             for work in works:
                 work.wait()
-            operations.clear()  # held until here, so that the buffers outlive the transfer
+            operations.clear()  # referenced until here, so that the buffers outlive the transfer
             return received
 
         return finish
 
     def turns(self, k: Tensor, v: Tensor) -> Iterator[tuple[int, Sequence[range], Tensor, Tensor]]:
-        """Each turn's keys and values, and the stretches that they are. The next turn's are under way."""
-        held: Sequence[range] = self.own
+        """Yield each turn's index, token ranges, keys and values, while the next turn's transfer runs."""
+        key_ranges: Sequence[range] = self.local_chunks
         keys, values = k, v
         for turn in range(1, self.group.size()):
-            rows = [_locate(stretch, self.own) for stretch in self.lent(turn)] or [slice(0, 0)]
+            rows = [_locate(token_range, self.local_chunks) for token_range in self.sent_ranges(turn)] or [slice(0, 0)]
             sent = torch.cat([torch.cat([k[row], v[row]], dim=-1) for row in rows])
-            arrive = self.swap(sent, turn, sum(map(len, self.borrowed(turn))))
-            yield turn - 1, held, keys, values
-            held = self.borrowed(turn)
-            keys, values = arrive().split([k.shape[-1], v.shape[-1]], dim=-1)
-        yield self.group.size() - 1, held, keys, values
+            wait = self.start_exchange(sent, turn, sum(map(len, self.received_ranges(turn))))
+            yield turn - 1, key_ranges, keys, values
+            key_ranges = self.received_ranges(turn)
+            keys, values = wait().split([k.shape[-1], v.shape[-1]], dim=-1)
+        yield self.group.size() - 1, key_ranges, keys, values
 
-    def tiles(self, turn: int, held: Sequence[range]) -> Iterator[tuple[slice, slice, Block]]:
-        """Each tile's rows of this rank's queries and of the turn's keys."""
+    def tiles(self, turn: int, key_ranges: Sequence[range]) -> Iterator[tuple[slice, slice, Block]]:
+        """Yield each tile's slice of this rank's queries, its slice of the turn's keys, and its kernel settings."""
         for tile in plan_tiles(self.documents, self.peer(0), self.peer(-turn), self.group.size()):
-            yield _locate(tile.queries, self.own), _locate(tile.keys, held), self._block(tile)
+            yield _locate(tile.queries, self.local_chunks), _locate(tile.keys, key_ranges), self._block(tile)
 
     def _block(self, tile: Tile) -> Block:
         if not tile.diagonal:
-            whole_chunks = len(tile.queries) == len(tile.keys) == len(self.own[0])
+            whole_chunks = len(tile.queries) == len(tile.keys) == len(self.local_chunks[0])
             return replace(self.block, causal=False, documents=None, recurring=whole_chunks)
         window = self.documents.window(tile.keys.start, tile.keys.stop)
         return replace(self.block, documents=window if len(window) > 1 else None)
 
 
-def _locate(tokens: range, held: Sequence[range]) -> slice:
-    """Where `tokens` lie in a tensor that is the stretches `held`, end to end."""
+def _locate(tokens: range, stored_ranges: Sequence[range]) -> slice:
+    """The slice at which `tokens` lie in a tensor that concatenates `stored_ranges`."""
     offset = 0
-    for stretch in held:
-        if tokens.start in stretch:
-            return slice(offset + tokens.start - stretch.start, offset + tokens.stop - stretch.start)
-        offset += len(stretch)
-    raise AssertionError(f"{tokens} is not within {held}")
+    for token_range in stored_ranges:
+        if tokens.start in token_range:
+            return slice(offset + tokens.start - token_range.start, offset + tokens.stop - token_range.start)
+        offset += len(token_range)
+    raise AssertionError(f"{tokens} is not within {stored_ranges}")
+
+
+class _RingContext(FunctionCtx):
+    saved_tensors: tuple[Tensor, ...]
+    ring: _Ring
+    calls: list[tuple[Kernel, object]]
+    """Each tile's kernel, and the random state of its dropout."""
 
 
 class _RingAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, ring: _Ring, max_logits: MaxLogits | None) -> Tensor:
-        wide = torch.promote_types(q.dtype, torch.float32)
-        out = q.new_zeros((*q.shape[:3], v.shape[-1]), dtype=wide)
-        lse = q.new_full((q.shape[1], q.shape[2], len(q)), -torch.inf, dtype=wide)
+    def forward(
+        ctx: _RingContext, q: Tensor, k: Tensor, v: Tensor, ring: _Ring, max_logits: MaxLogits | None
+    ) -> Tensor:
+        sum_dtype = torch.promote_types(q.dtype, torch.float32)
+        out = q.new_zeros((*q.shape[:3], v.shape[-1]), dtype=sum_dtype)
+        lse = q.new_full((q.shape[1], q.shape[2], len(q)), -torch.inf, dtype=sum_dtype)
         ctx.ring, ctx.calls = ring, []
-        for turn, held, keys, values in ring.turns(k, v):
-            for rows, columns, block in ring.tiles(turn, held):
+        for turn, key_ranges, keys, values in ring.turns(k, v):
+            for rows, columns, block in ring.tiles(turn, key_ranges):
                 kernel = kernel_for(q[rows], keys[columns], values[columns], block)
                 part = kernel.forward(q[rows], keys[columns], values[columns], block)
                 if max_logits is not None:
                     max_logits.observe(q[rows], keys[columns], part.lse, block)
-                share = torch.sigmoid(part.lse - lse[..., rows]).permute(2, 0, 1)[..., None]
-                out[rows].lerp_(part.out.to(wide), share)
+                merge_weight = torch.sigmoid(part.lse - lse[..., rows]).permute(2, 0, 1)[..., None]
+                out[rows].lerp_(part.out.to(sum_dtype), merge_weight)
                 lse[..., rows] = torch.logaddexp(lse[..., rows], part.lse)
                 ctx.calls.append((kernel, part.rng))
         out = out.to(q.dtype)
@@ -164,32 +186,32 @@ class _RingAttention(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: _RingContext, dout: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, out, lse = ctx.saved_tensors
         ring, calls, widths = ctx.ring, iter(ctx.calls), [k.shape[-1], v.shape[-1]]
         dq = torch.zeros_like(q, dtype=lse.dtype)
-        own = dq.new_zeros((*k.shape[:3], sum(widths)))
+        local_dkv = dq.new_zeros((*k.shape[:3], sum(widths)))
 
-        def collect(turn: int, arrive: Callable[[], Tensor]) -> None:
-            stretches = ring.lent(turn)
-            parts = arrive().split(list(map(len, stretches))) if stretches else arrive()[:0]
-            for stretch, part in zip(stretches, parts, strict=True):
-                own[_locate(stretch, ring.own)] += part
+        def add_returned_gradients(turn: int, wait: Callable[[], Tensor]) -> None:
+            token_ranges = ring.sent_ranges(turn)
+            parts = wait().split(list(map(len, token_ranges))) if token_ranges else wait()[:0]
+            for token_range, part in zip(token_ranges, parts, strict=True):
+                local_dkv[_locate(token_range, ring.local_chunks)] += part
 
         returning = None
-        for turn, held, keys, values in ring.turns(k, v):
-            dkv = own.new_zeros((len(keys), *own.shape[1:])) if turn else own
-            for rows, columns, block in ring.tiles(turn, held):
+        for turn, key_ranges, keys, values in ring.turns(k, v):
+            dkv = local_dkv.new_zeros((len(keys), *local_dkv.shape[1:])) if turn else local_dkv
+            for rows, columns, block in ring.tiles(turn, key_ranges):
                 kernel, rng = next(calls)
                 saved = Attended(out[rows], lse[..., rows], rng)
                 parts = kernel.backward(dout[rows], q[rows], keys[columns], values[columns], block, saved)
                 for total, part in zip((dq[rows], *dkv[columns].split(widths, dim=-1)), parts, strict=True):
                     total += part
             if returning:
-                collect(*returning)
+                add_returned_gradients(*returning)
             if turn:
-                returning = turn, ring.swap(dkv.to(k.dtype), -turn, sum(map(len, ring.lent(turn))))
+                returning = turn, ring.start_exchange(dkv.to(k.dtype), -turn, sum(map(len, ring.sent_ranges(turn))))
         if returning:
-            collect(*returning)
-        dk, dv = own.split(widths, dim=-1)
+            add_returned_gradients(*returning)
+        dk, dv = local_dkv.split(widths, dim=-1)
         return dq.to(q.dtype), dk.to(k.dtype), dv.to(v.dtype), None, None

@@ -1,4 +1,7 @@
-"""Which blocks of the attention matrix a ring rank computes, and which keys it needs for them. Pure."""
+"""The schedule of ring attention: which tiles of the attention matrix a rank computes, and which keys it needs.
+
+Nothing here communicates, so every rank can work out any other rank's schedule.
+"""
 
 from dataclasses import dataclass
 
@@ -7,20 +10,30 @@ from yunmo_megatron.sequence import Documents, zigzag_chunks
 
 @dataclass(frozen=True)
 class Tile:
-    """Queries against keys of one chunk each. Both ranges count tokens of the whole sequence."""
+    """A rectangle of the attention matrix: queries from one zigzag chunk against keys from one chunk.
+
+    Both ranges count tokens of the whole sequence.
+    """
 
     queries: range
     keys: range
 
     @property
     def diagonal(self) -> bool:
+        """Whether the queries and keys are the same tokens. Only such a tile needs a mask."""
         return self.queries == self.keys
 
 
 def plan_tiles(documents: Documents, query_rank: int, key_rank: int, ranks: int) -> list[Tile]:
-    """The tiles that the mask leaves between two ranks' zigzag chunks.
+    """The tiles in which one rank's queries may attend to another rank's keys.
 
-    Off the diagonal only one document can span both chunks, so a tile there is a rectangle with no mask.
+    At most one document spans two different chunks, so a tile off the diagonal is trimmed to it and needs no mask.
+
+    Args:
+        documents: The packed documents of the whole sequence.
+        query_rank: The rank that holds the queries.
+        key_rank: The rank that holds the keys. It may be the same.
+        ranks: The size of the ring.
     """
     tiles = []
     for queries in zigzag_chunks(documents.total, query_rank, ranks):
@@ -35,9 +48,10 @@ def plan_tiles(documents: Documents, query_rank: int, key_rank: int, ranks: int)
 
 
 def plan_transfer(documents: Documents, query_rank: int, key_rank: int, ranks: int, adaptive: bool) -> list[range]:
-    """The stretches of `key_rank`'s keys that go to `query_rank`, in order.
+    """The token ranges whose keys and values `key_rank` sends to `query_rank`, in ascending order.
 
-    Adaptive: only those that some tile uses. Otherwise all that the causal mask alone would allow.
+    With `adaptive`, they are only those that some tile uses. Without it, they are all that a causal mask allows,
+    whatever the documents. The other arguments are as for `plan_tiles`.
     """
     mask = documents if adaptive else Documents((0, documents.total))
     earliest: dict[int, int] = {}
