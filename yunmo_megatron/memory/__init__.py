@@ -1,4 +1,4 @@
-"""Less activation memory for the same gradients: chunking, replay, offload and a fused loss. Plain PyTorch."""
+"""Ways to get the same gradients with less activation memory: chunking, recomputation, offload and a fused loss."""
 
 from yunmo_megatron.memory.checkpoint import checkpoint, is_recomputing
 from yunmo_megatron.memory.chunked import chunked_forward

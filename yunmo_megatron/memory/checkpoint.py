@@ -1,27 +1,30 @@
-"""Non-reentrant activation checkpointing that also rewinds state which PyTorch does not know of."""
+"""Non-reentrant activation checkpointing that can also rewind state which PyTorch does not track."""
 
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any
 
 import torch.utils.checkpoint
 
 Snapshot = Callable[[], Callable[[], None]]
-"""Records some state, and returns the function that puts it back."""
+"""A function that records some state, such as Megatron's RNG tracker, and returns a function that restores it."""
 
 _thread = threading.local()
 
 
 def is_recomputing() -> bool:
-    """True while `checkpoint` runs a function for the second time. Logging and counting should then hold off."""
+    """Whether this thread is inside the recomputation of a `checkpoint`, where logging and counting would repeat."""
     return getattr(_thread, "recomputing", False)
 
 
-def checkpoint(function: Callable[..., Any], *args: Any, snapshot: Snapshot | None = None) -> Any:
-    """`function(*args)`, keeping only `args` for the backward pass.
+def checkpoint[T](function: Callable[..., T], *args: object, snapshot: Snapshot | None = None) -> T:
+    """Run `function(*args)` without keeping its activations, and recompute them in the backward pass.
 
-    The second run starts from the first run's random state and `snapshot`, and leaves no trace in either.
+    Args:
+        function: The computation. Its result is returned.
+        *args: Its arguments, which are all that is kept.
+        snapshot: Records any other state that `function` changes. Like PyTorch's random state, that state is
+            rewound for the recomputation, and restored after it.
     """
     rewind = snapshot() if snapshot else None
 

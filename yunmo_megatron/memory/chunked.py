@@ -1,11 +1,12 @@
-"""A module over one stretch of tokens at a time: feed-forward chunks, whole documents, or a recurrence's segments."""
+"""Running a module on one chunk of tokens at a time: a feed-forward block, whole documents, or recurrent segments."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import FunctionCtx
 
 from yunmo_megatron.memory.checkpoint import Snapshot
 from yunmo_megatron.memory.gradients import WeightGradient
@@ -21,15 +22,20 @@ def chunked_forward(
     forward: Callable[..., Tensor] | None = None,
     snapshot: Snapshot | None = None,
 ) -> Tensor:
-    """`module(*inputs)`, computed a chunk of the first dimension at a time. The result is shaped as `inputs[0]`.
+    """`module(*inputs)`, computed one chunk of tokens at a time. The result must be shaped like `inputs[0]`.
 
-    Each of the module's parameters gets its gradient once, summed over the chunks in fp32.
+    The module must not mix tokens of different chunks. Each parameter gets its gradient once, summed over the chunks
+    in fp32.
 
     Args:
-        chunks: Rows in a chunk, or the chunks themselves.
-        serial_backward: Keep no activations, and replay each chunk in the backward pass, with the same dropout.
-        forward: `forward(chunk, *inputs)`, which uses the module, to run in place of `module(*inputs)`.
-        snapshot: As for `checkpoint`: of any generators that the module draws from besides PyTorch's default ones.
+        module: The module, whose parameters get the gradients.
+        inputs: Each `[tokens, ...]`. Any but the first may be None.
+        chunks: The number of tokens in a chunk, or consecutive slices that cover all tokens.
+        serial_backward: Keep no activations, and recompute each chunk in the backward pass, with the same dropout.
+            If False, activations are kept, and only the temporary memory shrinks.
+        forward: Called as `forward(chunk, *inputs)` in place of `module(*inputs)`, where `chunk` is the slice and
+            the inputs are already sliced.
+        snapshot: Records any random generators that the module uses besides PyTorch's default ones.
     """
     first = inputs[0]
     assert first is not None
@@ -41,13 +47,17 @@ def chunked_forward(
     if serial_backward or not torch.is_grad_enabled():
         return recurrent_forward(module, inputs, chunks, lambda chunk, _, *parts: (run(chunk, *parts), ()), snapshot)
     caller = _Caller(module, run)
-    sums = [WeightGradient(weight) for weight in caller.trained.values()]
-    tokens = [_Lend.apply(own.weight, own) for own in sums]
+    accumulators = [WeightGradient(weight) for weight in caller.trained.values()]
+    links = [_DeliverGradient.apply(accumulator.weight, accumulator) for accumulator in accumulators]
     sizes = [chunk.stop - chunk.start for chunk in chunks]
     parts = zip(*([None] * len(sizes) if x is None else x.split(sizes) for x in inputs), strict=True)
     return torch.cat(
         [
-            caller.with_weights([_borrow(token, own) for token, own in zip(tokens, sums, strict=True)], chunk, *part)
+            caller.with_weights(
+                [_weight_for_chunk(link, accumulator) for link, accumulator in zip(links, accumulators, strict=True)],
+                chunk,
+                *part,
+            )
             for chunk, part in zip(chunks, parts, strict=True)
         ]
     )
@@ -60,65 +70,80 @@ def recurrent_forward(
     forward: Callable[..., tuple[Tensor, Tensors]],
     snapshot: Snapshot | None = None,
 ) -> Tensor:
-    """The serial form of `chunked_forward`, for chunks that hand tensors on.
+    """Like `chunked_forward` with `serial_backward`, for a module that carries state from each chunk to the next.
 
-    `forward(chunk, carried, *inputs)` gives its output and what the next chunk gets as `carried`; the first gets none.
+    Args:
+        module: The module, whose parameters get the gradients.
+        inputs: Each `[tokens, ...]`. Any but the first may be None. The result must be shaped like the first.
+        chunks: Consecutive slices that cover all tokens.
+        forward: Called as `forward(chunk, carried, *inputs)`, with the inputs already sliced. It returns the
+            chunk's output, and the tensors that the next chunk gets as `carried`. The first chunk gets none.
+        snapshot: Records any random generators that the module uses besides PyTorch's default ones.
     """
     caller = _Caller(module, forward)
 
     def step(chunk: slice, parts: Tensors, carried: Tensors, weights: Tensors) -> tuple[Tensors, Tensors]:
-        out, handed_on = caller.with_weights(weights, chunk, carried, *parts)
-        return [out], handed_on
+        out, next_carried = caller.with_weights(weights, chunk, carried, *parts)
+        return [out], next_carried
 
     pieces = [Piece([chunk] * len(inputs), [chunk], partial(step, chunk), snapshot=snapshot) for chunk in chunks]
-    return serial_scan(pieces, inputs, list(caller.trained.values()), [inputs[0].shape])[0]
+    return serial_scan(pieces, inputs, list(caller.trained.values()), [cast(Tensor, inputs[0]).shape])[0]
 
 
-class _Caller(nn.Module):
+class _Caller[T](nn.Module):
     """Lets `functional_call` swap a module's parameters around any function that uses it."""
 
-    def __init__(self, module: nn.Module, function: Callable[..., Any]) -> None:
+    def __init__(self, module: nn.Module, function: Callable[..., T]) -> None:
         super().__init__()
         self.module, self.function = module, function
         self.trained = {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
 
-    def forward(self, *args: Any) -> Any:
+    def forward(self, *args: object) -> T:
         return self.function(*args)
 
-    def with_weights(self, weights: Tensors, *args: Any) -> Any:
+    def with_weights(self, weights: Tensors, *args: object) -> T:
         """The function's result, with `weights` in the place of those in `trained`."""
-        return torch.func.functional_call(self, dict(zip(self.trained, weights, strict=True)), args)
+        return torch.func.functional_call(
+            self, dict(zip(self.trained, cast("Sequence[Tensor]", weights), strict=True)), args
+        )
 
 
-def _borrow(token: Tensor, own: WeightGradient) -> Tensor:
-    alias = _Borrow.apply(token, own)
-    if hasattr(own.weight, "main_grad"):
-        alias.main_grad = own.total
+def _weight_for_chunk(link: Tensor, accumulator: WeightGradient) -> Tensor:
+    """An alias of the weight whose gradient goes to `accumulator`: autograd would sum in the weight's precision."""
+    alias = _AccumulateGradient.apply(link, accumulator)
+    if hasattr(accumulator.weight, "main_grad"):
+        alias.main_grad = accumulator.total
     return alias
 
 
-class _Lend(torch.autograd.Function):
-    """Left to itself, autograd would sum the chunks' gradients in the weight's own precision."""
+class _AccumulatorContext(FunctionCtx):
+    accumulator: WeightGradient
+
+
+class _DeliverGradient(torch.autograd.Function):
+    """Gives autograd the weight's summed gradient. Its empty output makes this wait for every chunk's backward pass."""
 
     @staticmethod
-    def forward(ctx: Any, weight: Tensor, own: WeightGradient) -> Tensor:
-        ctx.own = own
+    def forward(ctx: _AccumulatorContext, weight: Tensor, accumulator: WeightGradient) -> Tensor:
+        ctx.accumulator = accumulator
         return weight.new_empty(0)
 
     @staticmethod
-    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, None]:
-        return ctx.own.finish(), None
+    def backward(ctx: _AccumulatorContext, _: Tensor) -> tuple[Tensor | None, None]:
+        return ctx.accumulator.finish(), None
 
 
-class _Borrow(torch.autograd.Function):
+class _AccumulateGradient(torch.autograd.Function):
+    """Passes the weight to one chunk, and adds that chunk's gradient to the sum."""
+
     @staticmethod
-    def forward(ctx: Any, token: Tensor, own: WeightGradient) -> Tensor:
-        ctx.own = own
+    def forward(ctx: _AccumulatorContext, link: Tensor, accumulator: WeightGradient) -> Tensor:
+        ctx.accumulator = accumulator
         ctx.set_materialize_grads(False)
-        return own.weight.detach()
+        return accumulator.weight.detach()
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor, None]:
+    def backward(ctx: _AccumulatorContext, gradient: Tensor | None) -> tuple[Tensor, None]:
         if gradient is not None:
-            ctx.own.total.add_(gradient)
-        return ctx.own.weight.new_empty(0), None
+            ctx.accumulator.total.add_(gradient)
+        return ctx.accumulator.weight.new_empty(0), None

@@ -1,8 +1,8 @@
-"""Summing a weight's gradient over pieces of a sequence, in fp32.
+"""Accumulating a weight's gradient in fp32, over the pieces of a sequence.
 
-It follows a convention that Megatron and Transformer Engine share. A weight may carry `main_grad`, a buffer
-that gradients are added to. If it also carries `grad_added_to_main_grad`, a hook waits for autograd to deliver
-something, and adds that to the buffer unless the flag is set.
+It follows the convention that Megatron and Transformer Engine share for fused gradient accumulation. A weight may
+have `main_grad`, the buffer that its gradients are added to. If it also has the flag `grad_added_to_main_grad`, a
+hook of Megatron's DDP waits for autograd to deliver a gradient, and adds that to the buffer unless the flag is set.
 """
 
 from typing import Any
@@ -12,7 +12,10 @@ from torch import Tensor
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    """`total += left @ right`. On a GPU the matrix product itself adds 16-bit operands into fp32."""
+    """`total += left @ right`, for `total` `[m, n]`, `left` `[m, k]` and `right` `[k, n]`.
+
+    `total` may be fp32 while the operands are 16-bit. On a GPU that takes one kernel and no temporary tensor.
+    """
     if total.dtype == left.dtype:
         total.addmm_(left, right)
     elif total.is_cuda:
@@ -22,7 +25,11 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
 
 
 class WeightGradient:
-    """One weight's gradient within one backward pass."""
+    """The accumulator of one weight's gradient within one backward pass: add to `total`, then call `finish`.
+
+    Args:
+        weight: The parameter, with or without a `main_grad`.
+    """
 
     def __init__(self, weight: Tensor) -> None:
         self.weight: Any = weight
@@ -31,25 +38,30 @@ class WeightGradient:
 
     @property
     def total(self) -> Tensor:
-        """The buffer to add to: the weight's own `main_grad` where that is wide enough."""
+        """The buffer to add to: shaped like the weight, in at least fp32. It is `main_grad` if that has this dtype."""
         if self._total is None:
             main_grad = getattr(self.weight, "main_grad", None)
-            wide_enough = main_grad is not None and main_grad.dtype == self.dtype
-            self._total = main_grad if wide_enough else torch.zeros_like(self.weight, dtype=self.dtype)
+            same_dtype = main_grad is not None and main_grad.dtype == self.dtype
+            self._total = main_grad if same_dtype else torch.zeros_like(self.weight, dtype=self.dtype)
         assert self._total is not None
         return self._total
 
     def stand_in(self) -> Tensor:
-        """A leaf with the weight's values, into whose `main_grad` a fused linear layer may add."""
+        """A detached alias of the weight, for a recomputation. Its `main_grad` is `total`, for fused layers to use."""
         leaf: Any = self.weight.detach().requires_grad_()
         leaf.main_grad = self.total
         return leaf
 
     def finish(self, *, exclusive: bool = False) -> Tensor | None:
-        """What to give autograd for the weight.
+        """End the accumulation, and return what the caller's `backward` should return for the weight.
 
-        `exclusive` promises that every use of this weight adds to `main_grad` itself. The hook then has nothing
-        to add. Without that promise the flag must stay unset, or the other uses' gradients would be dropped.
+        That is the sum, if the weight has no `main_grad`. Otherwise the sum is in `main_grad`, and the result is a
+        placeholder that triggers Megatron's hook, or None if there is no hook.
+
+        Args:
+            exclusive: A promise that every use of this weight adds its gradient to `main_grad` itself. It sets
+                `grad_added_to_main_grad`, which saves the hook an addition. If another use relies on the hook, that
+                use's gradient is lost.
         """
         weight, total, self._total = self.weight, self._total, None
         main_grad = getattr(weight, "main_grad", None)

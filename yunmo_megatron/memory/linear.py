@@ -1,27 +1,39 @@
-"""Several bias-free projections of one input, with no copies and no separate gradient sums."""
+"""Several bias-free linear projections of one input, with weight gradients added straight to their fp32 buffers."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
+from torch.autograd.function import FunctionCtx, once_differentiable
 
 from yunmo_megatron.memory.gradients import WeightGradient, add_product
 
 
 def project(x: Tensor, weights: Sequence[Tensor], parts: Sequence[int] | None = None) -> tuple[Tensor, ...]:
-    """`x @ weight.T` for each weight; `parts[i]` splits the rows of weight i into that many contiguous results.
+    """`x @ weight.T` for each weight, as a flat tuple of contiguous tensors `[..., features]`.
 
-    The weights must get gradients only through this package (see `WeightGradient.finish`).
+    Every other use of the weights must also add to `main_grad` itself: see `exclusive` in `WeightGradient.finish`.
+
+    Args:
+        x: `[..., in_features]`.
+        weights: Each `[out_features, in_features]`.
+        parts: For each weight, the number of equal results into which its output features are split; 1 by default.
+            A fused QKV weight with 3 parts gives Q, K and V without the copies that a later split would need.
     """
     return _Project.apply(x, parts or [1] * len(weights), *weights)
 
 
+class _ProjectContext(FunctionCtx):
+    saved_tensors: tuple[Tensor]
+    needs_input_grad: tuple[bool, ...]
+    weights: tuple[Tensor, ...]
+    parts: Sequence[int]
+
+
 class _Project(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, parts: Sequence[int], *weights: Tensor) -> tuple[Tensor, ...]:
-        # Not saved as tensors: a checkpoint would hand back copies without their `main_grad`.
+    def forward(ctx: _ProjectContext, x: Tensor, parts: Sequence[int], *weights: Tensor) -> tuple[Tensor, ...]:
+        # The weights bypass `save_for_backward`: under a checkpoint they would come back without `main_grad`.
         ctx.weights, ctx.parts = weights, parts
         ctx.save_for_backward(x)
         pieces = [piece for weight, count in zip(weights, parts, strict=True) for piece in weight.chunk(count)]
@@ -29,7 +41,7 @@ class _Project(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, *douts: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: _ProjectContext, *douts: Tensor) -> tuple[Tensor | None, ...]:
         (x,) = ctx.saved_tensors
         rows, remaining = x.flatten(0, -2), iter(douts)
         dx, dweights = None, []

@@ -1,4 +1,4 @@
-"""The state of the random generators, so that a replay draws the dropout masks of the first run."""
+"""Saving and rewinding the random generators, so that a recomputation draws the same dropout masks."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,7 +9,12 @@ from yunmo_megatron.memory.checkpoint import Snapshot
 
 
 class RandomState:
-    """That of PyTorch's default generators, on the host and on `device`, and of any that `snapshot` records."""
+    """The state of the random generators at the moment of construction.
+
+    Args:
+        device: A CUDA device adds its default generator to the CPU's, except during CUDA graph capture.
+        snapshot: Records any further generators.
+    """
 
     def __init__(self, device: torch.device, snapshot: Snapshot | None = None) -> None:
         self.device, self.snapshot, self.restore_others = device, snapshot, snapshot() if snapshot else None
@@ -18,11 +23,12 @@ class RandomState:
             self.states.append(torch.cuda.get_rng_state(device))
 
     def may_have_moved(self) -> bool:
+        """Whether numbers may have been drawn since this state was saved. Always True with a `snapshot`."""
         return self.snapshot is not None or not all(map(torch.equal, self.states, RandomState(self.device).states))
 
     @contextmanager
     def rewound(self) -> Iterator[None]:
-        """Draws inside repeat those that followed this state, and leave no trace."""
+        """A context manager that rewinds the generators to this state, and on exit puts them back where they were."""
         now = RandomState(self.device, self.snapshot)
         self._restore()
         try:

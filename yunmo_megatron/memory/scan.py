@@ -1,28 +1,29 @@
-"""Run a step over pieces of a sequence, and replay the pieces last to first for the backward pass.
+"""Running a computation over a sequence piece by piece, and recomputing the pieces in reverse for the backward pass.
 
-Only the inputs, and what each piece hands to the next, are kept; so the working set is one piece's.
+Only the inputs and the state carried between pieces are saved, so activations exist for one piece at a time. The
+recomputation of a piece is called its replay.
 """
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
+from torch.autograd.function import FunctionCtx, once_differentiable
 
 from yunmo_megatron.memory.checkpoint import Snapshot
 from yunmo_megatron.memory.gradients import WeightGradient
 from yunmo_megatron.memory.random_state import RandomState
 
 Index = slice | tuple[slice, ...] | None
-Tensors = Sequence[Any]
-"""Tensors, of which some may be None."""
+"""Selects a piece's part of a tensor. None means that the piece does not touch that tensor."""
+Tensors = Sequence[Tensor | None]
 
 
 class Replay(NamedTuple):
-    """The arguments of one piece's step, and the gradients of its results."""
+    """What the backward pass of one piece gets: the arguments of its `step`, and the gradients of its results."""
 
     inputs: Tensors
     carried: Tensors
@@ -30,81 +31,112 @@ class Replay(NamedTuple):
     doutputs: Tensors
     dcarried: Tensors
     destinations: Tensors
-    """Where the inputs' gradients end up. One that is returned in its place is not copied."""
+    """The buffers for the gradients of `inputs`. Writing a gradient there, and returning that buffer, saves a copy."""
 
 
 @dataclass(frozen=True)
 class Piece:
+    """One step of a `serial_scan`, and the parts of the inputs and outputs that belong to it."""
+
     reads: Sequence[Index]
-    """Its part of each input, or None. Together the pieces read each input exactly once."""
+    """Its part of each input. Together the pieces must read every element of an input exactly once."""
     writes: Sequence[Index]
-    """Likewise for the outputs."""
+    """Its part of each output. Together the pieces must write every element of an output exactly once."""
     step: Callable[[Tensors, Tensors, Tensors], tuple[Tensors, Tensors]]
-    """`(inputs, carried, weights) -> (outputs, carried)`. Its replay draws the same random numbers."""
+    """`(inputs, carried, weights) -> (outputs, carried for the next piece)`. A replay draws the same random numbers."""
     gradients: Callable[[Replay], Tensors] | None = None
-    """In place of running `step` again: the gradients of the inputs, then of the weights, then of what was carried."""
+    """Replaces the replay of `step`. Returns the gradients of the inputs, the weights and `carried`, in that order."""
     snapshot: Snapshot | None = None
-    """Of any generators that `step` draws from besides PyTorch's default ones."""
+    """Records any random generators that `step` uses besides PyTorch's default ones."""
 
 
 def serial_scan(
     pieces: Sequence[Piece], inputs: Tensors, weights: Tensors, output_shapes: Sequence[Sequence[int]]
 ) -> tuple[Tensor, ...]:
-    """The outputs, pieced together. Each weight gets its gradient once, summed over the pieces in fp32."""
-    # A node of its own saves the inputs. An enclosing checkpoint stops recomputing at the last saved tensor,
-    # which then comes before the scan: a layer that replays itself is not run a third time.
-    token = _Keep.apply(torch.empty(0, requires_grad=True), *inputs)
-    return _Scan.apply(pieces, output_shapes, token, token.grad_fn, *inputs, *weights)
+    """Run `pieces` in order, keeping none of their activations, and return the assembled outputs.
+
+    Args:
+        pieces: At least one. The first gets an empty `carried`.
+        inputs: The tensors of which each piece reads a part. Any but the first may be None.
+        weights: The tensors that every piece gets whole. Each gets its gradient once, summed in fp32.
+        output_shapes: The shape of each assembled output.
+    """
+    # A separate autograd node saves the inputs before the scan starts. An enclosing checkpoint stops recomputing
+    # at the last saved tensor, so it skips the scan, which would otherwise run a third time.
+    link = _SaveInputs.apply(torch.empty(0, requires_grad=True), *inputs)
+    return _Scan.apply(pieces, output_shapes, link, link.grad_fn, *inputs, *weights)
 
 
-class _Keep(torch.autograd.Function):
+class _SaveInputsContext(FunctionCtx):
+    saved_tensors: tuple[Tensor, ...]
+    needs_input_grad: tuple[bool, ...]
+
+
+class _SaveInputs(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, token: Tensor, *inputs: Tensor | None) -> Tensor:
-        ctx.save_for_backward(*inputs)
-        return token.clone()
+    def forward(ctx: _SaveInputsContext, link: Tensor, *inputs: Tensor | None) -> Tensor:
+        ctx.save_for_backward(*inputs)  # type: ignore[arg-type]  # PyTorch accepts None here
+        return link.clone()
 
     @staticmethod
-    def backward(ctx: Any, _: Tensor) -> tuple[None, ...]:
+    def backward(ctx: _SaveInputsContext, _: Tensor) -> tuple[None, ...]:
         return (None,) * len(ctx.needs_input_grad)
+
+
+class _ScanContext(FunctionCtx):
+    needs_input_grad: tuple[bool, ...]
+    saved_inputs: _SaveInputsContext
+    weights: tuple[Tensor, ...]
+    autocast: tuple[str, torch.dtype, bool]
+    steps: list[tuple[Piece, Tensors, RandomState | None]]
+    """Each piece, the state carried into it, and the random state that its replay needs, if any."""
 
 
 class _Scan(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, pieces: Sequence[Piece], shapes: Sequence[Sequence[int]], _: Tensor, keeper: Any, *tensors: Any
+        ctx: _ScanContext,
+        pieces: Sequence[Piece],
+        shapes: Sequence[Sequence[int]],
+        _: Tensor,
+        saved_inputs: _SaveInputsContext,
+        *tensors: Tensor,
     ) -> tuple[Tensor, ...]:
         count = len(pieces[0].reads)
         inputs, weights = tensors[:count], tensors[count:]
         device = inputs[0].device.type
         ctx.autocast = device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
-        ctx.keeper, ctx.weights, ctx.steps = keeper, weights, []
+        ctx.saved_inputs, ctx.weights, ctx.steps = saved_inputs, weights, []
         ctx.set_materialize_grads(False)
         outputs: list[Any] = [None] * len(shapes)
         carried: Tensors = ()
         for piece in pieces:
-            random = None if piece.gradients else RandomState(inputs[0].device, piece.snapshot)
-            results, handed_on = piece.step(_select(inputs, piece.reads), carried, weights)
-            ctx.steps.append((piece, carried, random if random and random.may_have_moved() else None))
-            carried = handed_on
+            random_state = None if piece.gradients else RandomState(inputs[0].device, piece.snapshot)
+            results, next_carried = piece.step(_select(inputs, piece.reads), carried, weights)
+            ctx.steps.append((piece, carried, random_state if random_state and random_state.may_have_moved() else None))
+            carried = next_carried
             for slot, (result, index) in enumerate(zip(results, piece.writes, strict=True)):
                 if index is not None:
                     if outputs[slot] is None:
-                        outputs[slot] = result.new_empty(shapes[slot])
+                        outputs[slot] = cast(Tensor, result).new_empty(shapes[slot])
                     outputs[slot][index] = result
         return tuple(outputs)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, *doutputs: Tensor | None) -> tuple[Tensor | None, ...]:
-        inputs, wanted = ctx.keeper.saved_tensors, ctx.needs_input_grad[4:]
+    def backward(ctx: _ScanContext, *doutputs: Tensor | None) -> tuple[Tensor | None, ...]:
+        inputs, wanted = ctx.saved_inputs.saved_tensors, ctx.needs_input_grad[4:]
         dinputs = [torch.empty_like(x) if needed else None for x, needed in zip(inputs, wanted, strict=False)]
-        sums = [
+        accumulators = [
             WeightGradient(weight) if needed else None
             for weight, needed in zip(ctx.weights, wanted[len(inputs) :], strict=True)
         ]
-        weights = [own.stand_in() if own else weight for own, weight in zip(sums, ctx.weights, strict=True)]
+        weights = [
+            accumulator.stand_in() if accumulator else weight
+            for accumulator, weight in zip(accumulators, ctx.weights, strict=True)
+        ]
         dcarried: Tensors = ()
-        for piece, carried, random in reversed(ctx.steps):
+        for piece, carried, random_state in reversed(ctx.steps):
             parts = [_leaf(x, needed) for x, needed in zip(_select(inputs, piece.reads), wanted, strict=False)]
             carried = [_leaf(state, True) for state in carried]
             destinations = _select(dinputs, piece.reads)
@@ -112,27 +144,36 @@ class _Scan(torch.autograd.Function):
             if piece.gradients:
                 gradients = list(piece.gradients(replay))
             else:
-                gradients = _run_again(piece, replay, ctx.autocast, random)
+                gradients = _replay_gradients(piece, replay, ctx.autocast, random_state)
             for destination in destinations:
                 gradient = gradients.pop(0)
                 if destination is not None and destination is not gradient:
                     destination[...] = 0 if gradient is None else gradient
-            for own in sums:
+            for accumulator in accumulators:
                 gradient = gradients.pop(0)
-                if own and gradient is not None:
-                    own.total.add_(gradient)
+                if accumulator and gradient is not None:
+                    accumulator.total.add_(gradient)
             dcarried = gradients
-        return None, None, None, None, *dinputs, *(own.finish() if own else None for own in sums)
+        return (
+            None,
+            None,
+            None,
+            None,
+            *dinputs,
+            *(accumulator.finish() if accumulator else None for accumulator in accumulators),
+        )
 
 
-def _run_again(piece: Piece, replay: Replay, autocast: Any, random: RandomState | None) -> list[Any]:
+def _replay_gradients(
+    piece: Piece, replay: Replay, autocast: tuple[str, torch.dtype, bool], random_state: RandomState | None
+) -> list[Tensor | None]:
     inputs, carried, weights, doutputs, dcarried, _ = replay
-    with torch.enable_grad(), torch.autocast(*autocast), random.rewound() if random else nullcontext():
-        results, handed_on = piece.step(inputs, carried, weights)
-    return _gradients([*results, *handed_on[: len(dcarried)]], [*doutputs, *dcarried], [*inputs, *weights, *carried])
+    with torch.enable_grad(), torch.autocast(*autocast), random_state.rewound() if random_state else nullcontext():
+        results, next_carried = piece.step(inputs, carried, weights)
+    return _gradients([*results, *next_carried[: len(dcarried)]], [*doutputs, *dcarried], [*inputs, *weights, *carried])
 
 
-def _select(tensors: Tensors, indices: Sequence[Index]) -> list[Any]:
+def _select(tensors: Tensors, indices: Sequence[Index]) -> list[Tensor | None]:
     return [None if x is None or index is None else x[index] for x, index in zip(tensors, indices, strict=True)]
 
 
@@ -140,9 +181,11 @@ def _leaf(tensor: Tensor | None, requires_grad: bool) -> Tensor | None:
     return None if tensor is None else tensor.detach().requires_grad_(requires_grad)
 
 
-def _gradients(outputs: Tensors, doutputs: Tensors, leaves: Tensors) -> list[Any]:
-    """`torch.autograd.grad`, with None wherever something is absent or takes no part."""
-    pairs = [(y, dy) for y, dy in zip(outputs, doutputs, strict=True) if dy is not None and y.requires_grad]
+def _gradients(outputs: Tensors, doutputs: Tensors, leaves: Tensors) -> list[Tensor | None]:
+    """`torch.autograd.grad` that accepts None anywhere, and returns None for a leaf that is absent or unused."""
+    pairs = [
+        (y, dy) for y, dy in zip(outputs, doutputs, strict=True) if dy is not None and cast(Tensor, y).requires_grad
+    ]
     live = [leaf for leaf in leaves if leaf is not None and leaf.requires_grad]
     if not pairs or not live:
         return [None] * len(leaves)

@@ -1,19 +1,26 @@
-"""From one chunk of logits to its losses and its gradient, `softmax - one_hot`, over a sharded vocabulary."""
+"""The cross-entropy of one chunk of logits and its gradient, `softmax - one_hot`, over a sharded vocabulary."""
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 IGNORED = -100
+"""The label of a token that has neither a loss nor a gradient."""
 _STRIP_TOKENS = 4096
-"""Rows that the plain form widens to fp32 at one time."""
+"""The number of tokens whose logits `pytorch_loss` converts to fp32 at one time."""
 
 
 def pytorch_loss(logits: Tensor, labels: Tensor, group: dist.ProcessGroup | None) -> tuple[Tensor, Tensor]:
-    """`logits` is `[tokens, vocabulary / ranks]`, and may be overwritten."""
+    """Each token's loss, `[tokens]`, and its gradient with respect to the logits, shaped like `logits`.
+
+    Args:
+        logits: `[tokens, vocabulary / ranks]`: this rank's shard. It may be overwritten.
+        labels: `[tokens]`: ids in the whole vocabulary, or `IGNORED`.
+        group: The ranks over which the vocabulary is sharded, or None.
+    """
     losses = []
-    for strip, own in zip(logits.split(_STRIP_TOKENS), labels.split(_STRIP_TOKENS), strict=True):
-        loss, gradient = _softmax_loss(strip, own, group)
+    for strip, strip_labels in zip(logits.split(_STRIP_TOKENS), labels.split(_STRIP_TOKENS), strict=True):
+        loss, gradient = _softmax_loss(strip, strip_labels, group)
         strip.copy_(gradient)
         losses.append(loss)
         del gradient
@@ -21,24 +28,24 @@ def pytorch_loss(logits: Tensor, labels: Tensor, group: dist.ProcessGroup | None
 
 
 def _softmax_loss(logits: Tensor, labels: Tensor, group: dist.ProcessGroup | None) -> tuple[Tensor, Tensor]:
-    wide = logits.to(torch.promote_types(logits.dtype, torch.float32))
-    local = labels[:, None] - (0 if group is None else group.rank() * logits.shape[1])
-    here = (local >= 0) & (local < logits.shape[1])
-    local = local.masked_fill(~here, 0)
-    peak = wide.amax(1, keepdim=True)
+    scores = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    local_labels = labels[:, None] - (0 if group is None else group.rank() * logits.shape[1])
+    on_this_rank = (local_labels >= 0) & (local_labels < logits.shape[1])
+    local_labels = local_labels.masked_fill(~on_this_rank, 0)
+    row_max = scores.amax(1, keepdim=True)
     if group is not None:
-        dist.all_reduce(peak, dist.ReduceOp.MAX, group)
-    target = wide.sub_(peak).gather(1, local).masked_fill_(~here, 0)
-    sums = torch.stack([wide.exp_().sum(1, keepdim=True), target])
+        dist.all_reduce(row_max, dist.ReduceOp.MAX, group)
+    target = scores.sub_(row_max).gather(1, local_labels).masked_fill_(~on_this_rank, 0)
+    sums = torch.stack([scores.exp_().sum(1, keepdim=True), target])
     if group is not None:
         dist.all_reduce(sums, group=group)
     counted = labels[:, None] != IGNORED
-    gradient = wide.mul_(counted / sums[0]).scatter_add_(1, local, -here.to(wide.dtype))
+    gradient = scores.mul_(counted / sums[0]).scatter_add_(1, local_labels, -on_this_rank.to(scores.dtype))
     return ((sums[0].log() - sums[1]) * counted)[:, 0], gradient
 
 
 def liger_loss(logits: Tensor, labels: Tensor, group: dist.ProcessGroup | None) -> tuple[Tensor, Tensor]:
-    """The same on Liger's Triton kernels."""
+    """`pytorch_loss` on Liger's Triton kernels, with the same arguments and results."""
     if group is not None:
         from liger_kernel.ops.vocab_parallel_cross_entropy import LigerVocabParallelCEFunction
 
@@ -47,7 +54,7 @@ def liger_loss(logits: Tensor, labels: Tensor, group: dist.ProcessGroup | None) 
             losses = LigerVocabParallelCEFunction.apply(leaf, labels[:, None], group, IGNORED, 0.0, "pytorch", "global")
         return losses.detach()[:, 0], torch.autograd.grad(losses, leaf, torch.ones_like(losses))[0][:, 0]
 
-    # The kernel itself: Liger's function around it waits for the GPU, to count and check the labels.
+    # Launch the kernel directly: Liger's wrapper waits for the GPU in order to count and check the labels.
     from liger_kernel.ops.cross_entropy import liger_cross_entropy_kernel
 
     losses = torch.zeros(len(logits), device=logits.device)
