@@ -1,1 +1,1 @@
-"""Fewer passes over memory, and fewer launches, for the same maths. Plain PyTorch, Triton and Liger."""
+"""Fused GPU operations: the same maths in fewer kernel launches and passes over memory. Built on Triton and Liger."""

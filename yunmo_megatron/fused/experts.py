@@ -1,15 +1,14 @@
-"""All experts' linear layers in one grouped matrix product. Their weights stay separate parameters."""
+"""The linear layers of all local experts as one grouped matrix product. Their weights stay separate parameters."""
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.autograd.function import once_differentiable
+from torch.autograd.function import FunctionCtx, once_differentiable
 
 from yunmo_megatron.memory.gradients import WeightGradient
 
@@ -17,55 +16,79 @@ _BLOCK = 4096
 
 
 def grouped_linear(x: Tensor, weights: Sequence[Tensor], ends: Tensor, *, notify: bool = True) -> Tensor:
-    """Rows `ends[i - 1]:ends[i]` of `x` times `weights[i].T`. `ends` is int32, on the device of `x`.
+    """Multiply each expert's tokens by the transpose of its weight, giving `[tokens, out_features]`.
 
-    The weights must get gradients only through this function (see `WeightGradient.finish`).
+    Nothing else may contribute to the weights' gradients: see `exclusive` in `WeightGradient.finish`.
 
     Args:
-        notify: False says that no hook waits for the weights' gradients. Weights with an fp32 `main_grad` then
-            stay out of the autograd graph, whose cost on the host grows with their number.
+        x: `[tokens, in_features]`, sorted by expert.
+        weights: One `[out_features, in_features]` for each expert.
+        ends: int32 `[experts]`, on the device of `x`. Expert i takes the rows from `ends[i - 1]` up to `ends[i]`.
+        notify: Pass False if no hook waits for the weights' gradients. If all weights have an fp32 `main_grad`,
+            they then stay out of the autograd graph, whose cost on the host grows with their number.
     """
-    direct = not notify and x.requires_grad and all(map(_has_fp32_buffer, weights))
+    direct = not notify and x.requires_grad and all(map(_has_fp32_main_grad, weights))
     return _GroupedLinear.apply(x.contiguous(), ends, list(weights), *(() if direct else weights))
 
 
-def _has_fp32_buffer(weight: Any) -> bool:
+def _has_fp32_main_grad(weight: Tensor) -> bool:
     return weight.requires_grad and hasattr(weight, "main_grad") and weight.main_grad.dtype == torch.float32
+
+
+class _GroupedLinearContext(FunctionCtx):
+    saved_tensors: tuple[Tensor]
+    weights: list[Tensor]
+    ends: Tensor
+    in_graph: bool
+    """Whether autograd expects gradients for the weights."""
 
 
 class _GroupedLinear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, ends: Tensor, weights: list[Tensor], *in_graph: Tensor) -> Tensor:
+    def forward(
+        ctx: _GroupedLinearContext, x: Tensor, ends: Tensor, weights: list[Tensor], *in_graph: Tensor
+    ) -> Tensor:
         ctx.weights, ctx.ends, ctx.in_graph = weights, ends, bool(in_graph)
         ctx.save_for_backward(x)
         return F.grouped_mm(x, torch.stack(weights).mT, offs=ends)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: _GroupedLinearContext, dout: Tensor) -> tuple[Tensor | None, ...]:
         (x,), dout = ctx.saved_tensors, dout.contiguous()
         dx = F.grouped_mm(dout, torch.stack(ctx.weights), offs=ctx.ends)
         dweights = F.grouped_mm(dout.T, x, offs=ctx.ends).contiguous()
         if not ctx.in_graph:
-            _add_to_each([weight.main_grad for weight in ctx.weights], dweights)
+            _add_to_each([weight.main_grad for weight in ctx.weights], dweights)  # type: ignore[attr-defined]
             return dx, None, None
-        sums = [WeightGradient(weight) for weight in ctx.weights]
-        _add_to_each([own.total for own in sums], dweights)
-        return dx, None, None, *(own.finish(exclusive=True) if own.weight.requires_grad else None for own in sums)
+        accumulators = [WeightGradient(weight) for weight in ctx.weights]
+        _add_to_each([accumulator.total for accumulator in accumulators], dweights)
+        return (
+            dx,
+            None,
+            None,
+            *(
+                accumulator.finish(exclusive=True) if accumulator.weight.requires_grad else None
+                for accumulator in accumulators
+            ),
+        )
 
 
 def _add_to_each(totals: Sequence[Tensor], stack: Tensor) -> None:
-    """`totals[i] += stack[i]` in one launch. PyTorch takes one for each tensor where the precisions differ."""
+    """`totals[i] += stack[i]` in one kernel launch. With mixed dtypes, PyTorch would launch one for each tensor."""
     first = totals[0]
-    if not all(own.is_contiguous() and own.dtype == first.dtype for own in totals):
+    if not all(total.is_contiguous() and total.dtype == first.dtype for total in totals):
         raise ValueError("the experts' gradient buffers must be contiguous, and of one dtype")
     size, origin = first.numel(), first.data_ptr()
-    offsets, aligned = _offsets(tuple(own.data_ptr() - origin for own in totals), first.element_size(), stack.device)
+    offsets, aligned = _offsets(
+        tuple(total.data_ptr() - origin for total in totals), first.element_size(), stack.device
+    )
     _add_stack[triton.cdiv(size, _BLOCK), len(totals)](stack, first, offsets, size, ALIGNED=aligned, BLOCK=_BLOCK)
 
 
 @functools.lru_cache(maxsize=4096)
 def _offsets(distances: tuple[int, ...], itemsize: int, device: torch.device) -> tuple[Tensor, bool]:
+    """The distances in bytes as offsets in elements, and whether all are multiples of 8."""
     offsets = [distance // itemsize for distance in distances]
     return torch.tensor(offsets, device=device), not any(offset % 8 for offset in offsets)
 
@@ -77,7 +100,7 @@ def _add_stack(
     member, index = tl.program_id(1).to(tl.int64), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     offset = tl.load(offsets + member)
     if ALIGNED:
-        offset = offset // 8 * 8  # which tells the compiler that it may move 16 bytes at a time
+        offset = offset // 8 * 8  # changes nothing, but lets the compiler use 16-byte loads and stores
     place, inside = first + offset + index, index < size
     addend = tl.load(stack + member * size + index, inside)
     tl.store(place, tl.load(place, inside) + addend.to(first.dtype.element_ty), inside)

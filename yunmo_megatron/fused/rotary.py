@@ -1,85 +1,102 @@
 """Rotary position embedding in one Triton kernel, which takes any strides and computes in fp32."""
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.autograd.function import once_differentiable
+from torch.autograd.function import FunctionCtx, once_differentiable
 
 
 def rotate(x: Tensor, angles: Tensor, scale: float = 1.0) -> Tensor:
-    """Turn channel i with channel i + r/2 of `x`, `[s, b, h, d]`, by `angles[:, i]`, `[s, r]`, times `scale`.
+    """Apply rotary position embedding, with channel i paired with channel `i + r / 2`. The result is shaped like `x`.
 
-    The two halves of `angles` are equal, as in Megatron's table. Channels from r on pass through.
+    Args:
+        x: Queries or keys, `[s, b, h, d]`. Channels from `r` on pass through unchanged.
+        angles: `[s, r]`, in radians. Its two halves are equal, as in Megatron's table.
+        scale: A factor on the rotated channels: Megatron's `mscale`.
     """
-    return _Rotate.apply(x, _turns(angles, scale, len(x)))
+    return _Rotate.apply(x, _cos_sin_table(angles, scale, len(x)))
 
 
 def split_and_rotate(mixed: Tensor, angles: Tensor, width: int, scale: float = 1.0) -> tuple[Tensor, Tensor, Tensor]:
-    """Rotated queries and keys, and values, `[s, b, heads, width]` each, with no copy in between.
+    """Split a fused QKV projection and apply rotary position embedding, with no copy in between.
 
-    `mixed` is `[s, b, groups, n * width]`: each group's queries, then its key, then its value.
+    Args:
+        mixed: `[s, b, h_kv, (h / h_kv + 2) * width]`: each query group's queries, then its key, then its value.
+        angles: As for `rotate`.
+        width: The head dimension.
+        scale: As for `rotate`.
+
+    Returns:
+        Rotated queries `[s, b, h, width]`, and rotated keys and unchanged values `[s, b, h_kv, width]`.
     """
-    return _SplitAndRotate.apply(mixed.unflatten(3, (-1, width)), _turns(angles, scale, len(mixed)))
+    return _SplitAndRotate.apply(mixed.unflatten(3, (-1, width)), _cos_sin_table(angles, scale, len(mixed)))
 
 
-def _turns(angles: Tensor, scale: float, tokens: int) -> Tensor:
-    """`[s, 2, r / 2]`: cosines and sines. Inside the kernel each head would compute them again."""
+def _cos_sin_table(angles: Tensor, scale: float, tokens: int) -> Tensor:
+    """The scaled cosines and sines, `[s, 2, r / 2]`. Inside the kernel, each head would compute them again."""
     if len(angles) != tokens:
         raise ValueError(
-            f"the rotary table has {len(angles)} rows for {tokens} tokens; the patch 'rotary-variable-seq' fits it"
+            f"the rotary table has {len(angles)} rows for {tokens} tokens; "
+            "switch on the patch 'rotary-variable-seq', which fits the table to the sequence"
         )
     half = angles[:, : angles.shape[1] // 2].float()
-    turns = torch.stack([half.cos(), half.sin()], dim=1)
-    return turns if scale == 1 else turns * scale
+    cos_sin = torch.stack([half.cos(), half.sin()], dim=1)
+    return cos_sin if scale == 1 else cos_sin * scale
+
+
+class _RotaryContext(FunctionCtx):
+    cos_sin: Tensor
+    shape: torch.Size
+    """That of the fused QKV input, if there is one."""
 
 
 class _Rotate(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, turns: Tensor) -> Tensor:
-        ctx.turns = turns
-        return _launch(x[:, :, None], turns, 1.0).squeeze(2)
+    def forward(ctx: _RotaryContext, x: Tensor, cos_sin: Tensor) -> Tensor:
+        ctx.cos_sin = cos_sin
+        return _launch(x[:, :, None], cos_sin, 1.0).squeeze(2)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return _launch(gradient[:, :, None], ctx.turns, -1.0).squeeze(2), None
+    def backward(ctx: _RotaryContext, gradient: Tensor) -> tuple[Tensor, None]:
+        return _launch(gradient[:, :, None], ctx.cos_sin, -1.0).squeeze(2), None
 
 
 class _SplitAndRotate(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, mixed: Tensor, turns: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        ctx.turns, ctx.shape = turns, mixed.shape
-        q, k, v = _parts(mixed)
-        return _launch(q, turns, 1.0).flatten(2, 3), _launch(k, turns, 1.0).squeeze(3), _launch(v, None).squeeze(3)
+    def forward(ctx: _RotaryContext, mixed: Tensor, cos_sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        ctx.cos_sin, ctx.shape = cos_sin, mixed.shape
+        q, k, v = _split_qkv(mixed)
+        return _launch(q, cos_sin, 1.0).flatten(2, 3), _launch(k, cos_sin, 1.0).squeeze(3), _launch(v, None).squeeze(3)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: _RotaryContext, *gradients: Tensor) -> tuple[Tensor, None]:
         dmixed = gradients[0].new_empty(ctx.shape)
-        for gradient, turns, part in zip(gradients, (ctx.turns, ctx.turns, None), _parts(dmixed), strict=True):
-            _launch(gradient.unflatten(2, part.shape[2:4]), turns, -1.0, part)
+        for gradient, cos_sin, part in zip(
+            gradients, (ctx.cos_sin, ctx.cos_sin, None), _split_qkv(dmixed), strict=True
+        ):
+            _launch(gradient.unflatten(2, part.shape[2:4]), cos_sin, -1.0, part)
         return dmixed, None
 
 
-def _parts(mixed: Tensor) -> list[Tensor]:
+def _split_qkv(mixed: Tensor) -> list[Tensor]:
     return list(mixed.split([mixed.shape[3] - 2, 1, 1], dim=3))
 
 
-def _launch(x: Tensor, turns: Tensor | None, direction: float = 1.0, out: Tensor | None = None) -> Tensor:
-    """`x` is `[s, b, groups, heads in a group, d]`. Without `turns` it is only copied."""
+def _launch(x: Tensor, cos_sin: Tensor | None, direction: float = 1.0, out: Tensor | None = None) -> Tensor:
+    """Rotate `x`, `[s, b, h_kv, heads per group, d]`, backwards if `direction` is -1. With no table, only copy it."""
     x = x if x.stride(-1) == 1 else x.contiguous()
     out = x.new_empty(x.shape) if out is None else out
-    tokens, batch, groups, each, width = x.shape
-    half = width // 2 if turns is None else turns.shape[2]
+    tokens, batch, groups, heads_per_group, width = x.shape
+    half = width // 2 if cos_sin is None else cos_sin.shape[2]
     if 2 * half < width:
         out[..., 2 * half :] = x[..., 2 * half :]
-    heads, channels = triton.next_power_of_2(groups * each), triton.next_power_of_2(half)
+    heads, channels = triton.next_power_of_2(groups * heads_per_group), triton.next_power_of_2(half)
     _rotate[(tokens * batch,)](
-        *(x, turns, out, *x.stride()[:4], *out.stride()[:4], batch, direction),
-        *(groups * each, each, half, heads, channels),
+        *(x, cos_sin, out, *x.stride()[:4], *out.stride()[:4], batch, direction),
+        *(groups * heads_per_group, heads_per_group, half, heads, channels),
         num_warps=min(4, max(1, heads * channels // 512)),
     )
     return out
@@ -87,7 +104,7 @@ def _launch(x: Tensor, turns: Tensor | None, direction: float = 1.0, out: Tensor
 
 @triton.jit
 def _rotate(
-    x: tl.tensor, turns: tl.tensor, out: tl.tensor, x_token: tl.tensor, x_batch: tl.tensor, x_group: tl.tensor,
+    x: tl.tensor, cos_sin: tl.tensor, out: tl.tensor, x_token: tl.tensor, x_batch: tl.tensor, x_group: tl.tensor,
     x_head: tl.tensor, out_token: tl.tensor, out_batch: tl.tensor, out_group: tl.tensor, out_head: tl.tensor,
     batch: tl.tensor, direction: tl.tensor, H: tl.constexpr, EACH: tl.constexpr, HALF: tl.constexpr,
     HEADS: tl.constexpr, CHANNELS: tl.constexpr,
@@ -98,9 +115,9 @@ def _rotate(
     inside = (head < H) & (channel < HALF)
     source = x + token * x_token + sample * x_batch + head // EACH * x_group + head % EACH * x_head + channel
     first, second = tl.load(source, inside).to(tl.float32), tl.load(source + HALF, inside).to(tl.float32)
-    if turns is not None:
-        turn = turns + token * 2 * HALF + channel
-        cos, sin = tl.load(turn, channel < HALF), tl.load(turn + HALF, channel < HALF) * direction
+    if cos_sin is not None:
+        table_entry = cos_sin + token * 2 * HALF + channel
+        cos, sin = tl.load(table_entry, channel < HALF), tl.load(table_entry + HALF, channel < HALF) * direction
         first, second = first * cos - second * sin, second * cos + first * sin
     place = out + token * out_token + sample * out_batch + head // EACH * out_group + head % EACH * out_head + channel
     tl.store(place, first.to(out.dtype.element_ty), inside)
