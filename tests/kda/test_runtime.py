@@ -12,6 +12,7 @@ from tests.compare import assert_close, with_gradients
 from tests.ranks import in_a_process
 from yunmo_megatron import TrainingEngineConfig, apply
 from yunmo_megatron.kda import configure_kda_mixer_runtime, serial_chunk_kda
+from yunmo_megatron.kda.runtime import segment_tokens_of
 
 
 def engine(tokens):
@@ -103,3 +104,10 @@ def test_the_record_and_the_refusals():
         "official_forward_serial_backward": True,
         "dispatch": "instance_scoped",
     }
+
+
+def test_the_segment_size_is_the_latest_one_given():
+    mixer = fla_mixer()
+    assert segment_tokens_of(mixer) == 0
+    assert segment_tokens_of(configure_kda_mixer_runtime(mixer, engine(128))) == 128
+    assert segment_tokens_of(configure_kda_mixer_runtime(mixer, TrainingEngineConfig())) == 0

@@ -1,4 +1,9 @@
-"""Kimi Delta Attention (arXiv:2510.26692), one segment at a time or split over ranks. Plain PyTorch and FLA."""
+"""Kimi Delta Attention (KDA, arXiv:2510.26692), one segment at a time or under context parallelism.
+
+KDA is a linear attention: each head updates a fixed-size state, token by token, with a gated delta rule. The GPU
+kernels come from flash-linear-attention (FLA), and tensors have its batch-first layout `[b, s, h, d]`: batch, tokens,
+heads and head dimension.
+"""
 
 from yunmo_megatron.kda.reference import reference_chunk_kda
 from yunmo_megatron.kda.runtime import configure_kda_mixer_runtime

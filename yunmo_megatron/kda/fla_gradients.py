@@ -1,7 +1,7 @@
-"""The gradients of one `chunk_kda` call from its inputs alone, on FLA's own kernels.
+"""The gradients of one `chunk_kda` call, computed from its inputs by calling FLA's kernels directly.
 
-A replay through `chunk_kda` would also compute an output that nobody reads, and would hold each intermediate to the
-end. This drops each after its last use, which leaves room for longer segments, and so for fewer launches.
+Recomputing through `chunk_kda` would also produce an unused output, and would keep every intermediate tensor to the
+end. Here each is freed after its last use, which leaves room for longer segments, and so for fewer kernel launches.
 """
 
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ from torch import Tensor
 
 
 def supports(q: Tensor, k: Tensor, v: Tensor) -> bool:
-    """What FLA's fused kernel for the state's gradient takes, with a key head for each value head."""
+    """Whether `chunk_kda_gradients` can take `q` and `k`, `[b, s, h, dk]`, and `v`, `[b, s, hv, dv]`, on this GPU."""
     sixteen_bits = q.dtype == k.dtype == v.dtype and q.element_size() == 2
     return IS_TF32_SUPPORTED and sixteen_bits and k.shape[3] <= 128 and k.shape[2] == v.shape[2]
 
@@ -54,9 +54,15 @@ def chunk_kda_gradients(
     cu_seqlens: Tensor | None = None,
     cu_seqlens_cpu: Tensor | None = None,
 ) -> list[Tensor | None]:
-    """One for each positional argument. Those of `q` and `k` may be the very tensors offered in `into`.
+    """The gradients of the eight positional arguments, in their order.
 
-    The options are those of `chunk_kda`, which has checked them in the forward pass.
+    The arguments not listed here are as for `reference_chunk_kda`; `chunk_kda` has checked them in the forward pass.
+
+    Args:
+        state: The initial state, `[n, hv, dk, dv]`, or None.
+        dout: The gradient of the output, `[b, s, hv, dv]`.
+        dfinal: The gradient of the final state, shaped like a state, or None.
+        into: Two buffers, or None for either, in which the gradients of `q` and `k` may be written and returned.
     """
     scale = k.shape[3] ** -0.5 if scale is None else scale
     chunks: dict[str, Any] = {"chunk_size": chunk_size, "cu_seqlens": cu_seqlens}
@@ -100,7 +106,7 @@ def chunk_kda_gradients(
 
 
 def _l2norm_gradient(unit: Tensor, rstd: Tensor, dunit: Tensor, into: Tensor | None) -> Tensor:
-    """FLA's `l2norm_bwd`, whose result would have to be copied."""
+    """FLA's `l2norm_bwd`, but writing to `into` where possible, which saves a copy."""
     out = into if into is not None and into.is_contiguous() else torch.empty_like(unit)
     rows, width = rstd.numel(), unit.shape[-1]
     l2norm_bwd_kernel[lambda meta: (triton.cdiv(rows, meta["BT"]),)](

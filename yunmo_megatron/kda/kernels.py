@@ -1,4 +1,4 @@
-"""FLA's kernels for tensors on a GPU, and the references for any others."""
+"""The choice between FLA's GPU kernels and the plain PyTorch references."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -11,12 +11,15 @@ from yunmo_megatron.sequence import Documents
 
 
 class Kernels(NamedTuple):
+    """The three operators of a KDA layer, with FLA's signatures."""
+
     chunk_kda: Callable[..., Any]
     causal_conv1d: Callable[..., Any]
     rms_norm_gated: Callable[..., Tensor]
 
 
 def kernels_for(tensor: Tensor) -> Kernels:
+    """FLA's kernels if `tensor` is on a GPU and not fp64; otherwise the references."""
     if not tensor.is_cuda or tensor.dtype == torch.float64:
         return Kernels(reference.reference_chunk_kda, reference.causal_conv1d, reference.rms_norm_gated)
     from fla.modules.causal_conv1d import causal_conv1d
@@ -26,8 +29,8 @@ def kernels_for(tensor: Tensor) -> Kernels:
     return Kernels(chunk_kda, causal_conv1d, rms_norm_gated)
 
 
-def direct_gradients_for(q: Tensor, k: Tensor, v: Tensor) -> Callable[..., list[Any]] | None:
-    """A quicker way to the gradients of `chunk_kda` than a replay, where these inputs have one."""
+def direct_gradients_for(q: Tensor, k: Tensor, v: Tensor) -> Callable[..., list[Tensor | None]] | None:
+    """`chunk_kda_gradients`, which is faster than recomputing `chunk_kda`, if it supports these inputs; else None."""
     if not q.is_cuda:
         return None
     from yunmo_megatron.kda import fla_gradients
@@ -36,7 +39,10 @@ def direct_gradients_for(q: Tensor, k: Tensor, v: Tensor) -> Callable[..., list[
 
 
 def document_arguments(documents: Documents | None, device: torch.device) -> dict[str, Tensor]:
-    """FLA's arguments for packed input. With the host's copy it does not have to wait for the GPU."""
+    """The keyword arguments that tell FLA of packed `documents` on `device`; empty for a single document.
+
+    They include a CPU copy of `cu_seqlens`, so that FLA does not wait for the GPU to read it.
+    """
     if documents is None or len(documents) == 1:
         return {}
     return {"cu_seqlens": documents.cu_seqlens(device), "cu_seqlens_cpu": documents.cu_seqlens()}

@@ -1,23 +1,29 @@
-"""KDA and the operators around it in plain PyTorch, with FLA's arguments: the form for CPU and for fp64.
+"""KDA and the operators around it in plain PyTorch, with FLA's signatures. They serve CPU tensors and fp64.
 
-For each head, with decay a = exp(g) along the key dimension:
+Each head keeps a state S, `[dk, dv]`. With the decay a = exp(g) along the key dimension, token t computes:
 
     S_t = (I - beta_t k_t k_t^T) diag(a_t) S_{t-1} + beta_t k_t v_t^T,    o_t = scale * S_t^T q_t
 """
 
+from collections.abc import Mapping
 from itertools import pairwise
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 _CHUNK = 8
-"""Decays between all pairs of a chunk are formed outright, which cannot overflow but costs a factor `_CHUNK`."""
+"""Tokens in a chunk. The decay between each pair of them is explicit: it cannot overflow, but costs this factor."""
 
 
-def refuse_unsupported(function: str, arguments: dict[str, Any]) -> None:
-    """Raise for any of these arguments that asks for something; FLA itself ignores those it does not know."""
+def refuse_unsupported(function: str, arguments: Mapping[str, object]) -> None:
+    """Refuse the keyword arguments that a replacement for one of FLA's functions does not implement.
+
+    Args:
+        function: The replacement's name, for the message.
+        arguments: Its leftover keyword arguments. One that FLA knows raises `ValueError` unless it is None or
+            False. An unknown one raises `TypeError`, although FLA itself would ignore it.
+    """
     known = ("return_intermediate_states", "cp_context", "use_graph", "max_num_seqs")
     for name, value in arguments.items():
         if name not in known:
@@ -49,11 +55,36 @@ def reference_chunk_kda(
     A_log: Tensor | None = None,
     dt_bias: Tensor | None = None,
     chunk_size: int = 64,
-    **unsupported: Any,
+    **unsupported: object,
 ) -> tuple[Tensor, Tensor | None]:
-    """FLA's `chunk_kda`: `q, k` are `[b, s, h, dk]`, `v` is `[b, s, hv, dv]`, states are `[n, hv, dk, dv]`.
+    """FLA's `chunk_kda` in plain PyTorch: the gated delta rule of Kimi Delta Attention (arXiv:2510.26692).
 
-    `safe_gate`, `disable_recompute` and `chunk_size` only choose among FLA's kernels, and change nothing here.
+    Args:
+        q: Queries, `[b, s, h, dk]`.
+        k: Keys, `[b, s, h, dk]`.
+        v: Values, `[b, s, hv, dv]`, where `hv` is a multiple of `h`.
+        g: The logarithm of the decay, `[b, s, hv, dk]`.
+        beta: The delta rule's step size, `[b, s, hv]`.
+        scale: The factor on the queries. None means `dk ** -0.5`.
+        initial_state: `[n, hv, dk, dv]`, for `n` samples or packed documents. None means zeros.
+        output_final_state: Whether to return the final states.
+        use_qk_l2norm_in_kernel: Normalize each head of `q` and `k` to unit length first.
+        use_gate_in_kernel: Take `g` as a raw projection, and use `-exp(A_log) * softplus(g + dt_bias)`.
+        use_beta_sigmoid_in_kernel: Apply a sigmoid to `beta` first.
+        allow_neg_eigval: Double that sigmoid, so that beta lies in (0, 2).
+        safe_gate: Chooses among FLA's kernels; it has no effect here.
+        lower_bound: With `use_gate_in_kernel`, use `lower_bound * sigmoid(exp(A_log) * (g + dt_bias))` instead.
+        disable_recompute: Makes FLA keep its intermediate tensors; it has no effect here.
+        state_v_first: States are `[n, hv, dv, dk]`.
+        cu_seqlens: `[n + 1]`: the token offsets of packed documents. Needs a batch of one.
+        cu_seqlens_cpu: A CPU copy of `cu_seqlens`, which saves FLA a wait for the GPU; it has no effect here.
+        A_log: `[hv]`, for `use_gate_in_kernel`.
+        dt_bias: `[hv * dk]`, for `use_gate_in_kernel`.
+        chunk_size: Tokens in a chunk of FLA's kernels; it has no effect here.
+        **unsupported: See `refuse_unsupported`.
+
+    Returns:
+        The output `[b, s, hv, dv]`, and the final states in at least fp32, or None if they were not asked for.
     """
     refuse_unsupported("reference_chunk_kda", unsupported)
     if allow_neg_eigval and not use_beta_sigmoid_in_kernel:
@@ -61,11 +92,11 @@ def reference_chunk_kda(
     if cu_seqlens is not None and len(q) != 1:
         raise ValueError(f"cu_seqlens needs a batch of one, got {len(q)}")
     dtype = q.dtype
-    q, k, v, g, beta = (_wide(x) for x in (q, k, v, g, beta))
+    q, k, v, g, beta = (_at_least_fp32(x) for x in (q, k, v, g, beta))
     if use_qk_l2norm_in_kernel:
         q, k = l2norm(q), l2norm(k)
     if use_gate_in_kernel:
-        g = _gate(g, A_log, dt_bias, lower_bound)
+        g = _log_decay(g, A_log, dt_bias, lower_bound)
     if use_beta_sigmoid_in_kernel:
         beta = beta.sigmoid() * (2 if allow_neg_eigval else 1)
     q, k = (x.repeat_interleave(v.shape[2] // x.shape[2], dim=2) for x in (q, k))
@@ -84,14 +115,14 @@ def _delta_rule(
     # Each document is padded to whole chunks with zeros, which leave the state as it is.
     spans = list(pairwise(bounds))
     counts = [-(-(stop - start) // _CHUNK) for start, stop in spans]
-    places, chunks = [], 0
+    positions, chunks = [], 0
     for (start, stop), count in zip(spans, counts, strict=True):
-        places.append(torch.arange(stop - start, device=q.device) + chunks * _CHUNK)
+        positions.append(torch.arange(stop - start, device=q.device) + chunks * _CHUNK)
         chunks += count
-    place = torch.cat(places)
+    padded_index = torch.cat(positions)
 
     def chunked(x: Tensor) -> Tensor:  # [chunks, b, h, _CHUNK, d]
-        padded = x.new_zeros(len(x), chunks * _CHUNK, *x.shape[2:]).index_copy(1, place, x)
+        padded = x.new_zeros(len(x), chunks * _CHUNK, *x.shape[2:]).index_copy(1, padded_index, x)
         return padded.unflatten(1, (chunks, _CHUNK)).permute(1, 0, 3, 2, 4).contiguous()
 
     q, k, v, g, beta = map(chunked, (q, k, v, g, beta))
@@ -107,28 +138,29 @@ def _delta_rule(
 
     batch = q.shape[1]
     starts = initial.split(batch) if initial is not None else None
-    entering, updates, finals = [], [], []
+    chunk_states, updates, finals = [], [], []
     for index, count in enumerate(counts):
         state = starts[index] if starts else q.new_zeros(batch, q.shape[2], k.shape[-1], v.shape[-1])
-        for _, (chunk_w, chunk_u, keys, fade) in zip(range(count), steps, strict=False):
-            entering.append(state)
+        for _, (chunk_w, chunk_u, keys, chunk_decay) in zip(range(count), steps, strict=False):
+            chunk_states.append(state)
             updates.append(chunk_u - chunk_w @ state)
-            state = fade * state + keys @ updates[-1]
+            state = chunk_decay * state + keys @ updates[-1]
         finals.append(state)
-    out = (q * decay.exp()) @ torch.stack(entering) + qk.tril() @ torch.stack(updates)
-    return out.permute(1, 0, 3, 2, 4).flatten(1, 2).index_select(1, place), torch.cat(finals)
+    out = (q * decay.exp()) @ torch.stack(chunk_states) + qk.tril() @ torch.stack(updates)
+    return out.permute(1, 0, 3, 2, 4).flatten(1, 2).index_select(1, padded_index), torch.cat(finals)
 
 
-def _gate(g: Tensor, A_log: Tensor | None, dt_bias: Tensor | None, lower_bound: float | None) -> Tensor:
+def _log_decay(g: Tensor, A_log: Tensor | None, dt_bias: Tensor | None, lower_bound: float | None) -> Tensor:
     if dt_bias is not None:
         g = g + dt_bias.view(g.shape[-2:])
-    rate = 1.0 if A_log is None else _wide(A_log).exp().view(-1, 1)
+    rate = 1.0 if A_log is None else _at_least_fp32(A_log).exp().view(-1, 1)
     return -rate * F.softplus(g) if lower_bound is None else lower_bound * torch.sigmoid(rate * g)
 
 
 def l2norm(x: Tensor, eps: float = 1e-6) -> Tensor:
-    wide = _wide(x)
-    return (wide * torch.rsqrt(wide.square().sum(-1, keepdim=True) + eps)).to(x.dtype)
+    """`x`, `[..., d]`, divided by `sqrt(sum(x ** 2) + eps)` over its last dimension."""
+    upcast = _at_least_fp32(x)
+    return (upcast * torch.rsqrt(upcast.square().sum(-1, keepdim=True) + eps)).to(x.dtype)
 
 
 def causal_conv1d(
@@ -141,14 +173,29 @@ def causal_conv1d(
     activation: str | None = None,
     cu_seqlens: Tensor | None = None,
     cu_seqlens_cpu: Tensor | None = None,
-    **unsupported: Any,
+    **unsupported: object,
 ) -> tuple[Tensor, None]:
-    """A depthwise convolution of `[b, s, d]` by `[d, width]` that looks back within each document."""
+    """FLA's `causal_conv1d` in plain PyTorch: a depthwise convolution over each token and those before it.
+
+    Args:
+        x: `[b, s, channels]`.
+        weight: `[channels, kernel_size]`. The last tap multiplies the current token.
+        bias: `[channels]`, or None.
+        initial_state: Must be None.
+        output_final_state: Must be False.
+        activation: None, or SiLU under the name "silu" or "swish".
+        cu_seqlens: `[documents + 1]`: the token offsets of packed documents, which the convolution does not cross.
+        cu_seqlens_cpu: Has no effect here.
+        **unsupported: See `refuse_unsupported`.
+
+    Returns:
+        The output, shaped like `x`, and None in place of FLA's final state.
+    """
     refuse_unsupported("causal_conv1d", unsupported)
     if initial_state is not None or output_final_state or activation not in (None, "silu", "swish"):
-        raise ValueError("the reference convolution has no states, and no activation but SiLU")
+        raise ValueError("the reference convolution supports no initial or final state, and no activation but SiLU")
     tokens, width = x.shape[1], weight.shape[1]
-    padded, taps = F.pad(_wide(x), (0, 0, width - 1, 0)), _wide(weight).T.contiguous()
+    padded, taps = F.pad(_at_least_fp32(x), (0, 0, width - 1, 0)), _at_least_fp32(weight).T.contiguous()
     position = torch.arange(tokens, device=x.device)
     if cu_seqlens is not None:
         position = position - cu_seqlens[:-1].repeat_interleave(cu_seqlens.diff())
@@ -171,14 +218,26 @@ def rms_norm_gated(
     residual_in_fp32: bool = False,
     eps: float = 1e-6,
 ) -> Tensor:
-    """RMSNorm over the last dimension, times the activation of the gate `g`."""
+    """FLA's `rms_norm_gated` in plain PyTorch: `RMSNorm(x) * activation(g)`, shaped like `x`.
+
+    Args:
+        x: `[..., d]`, normalized over its last dimension.
+        g: The gate, shaped like `x`.
+        weight: `[d]`.
+        bias: `[d]`, or None.
+        activation: "sigmoid"; any other value means SiLU.
+        residual: Must be None.
+        prenorm: Must be False.
+        residual_in_fp32: Has no effect here.
+        eps: Added to the mean square.
+    """
     if residual is not None or prenorm:
-        raise ValueError("the reference norm has no residual")
-    wide = _wide(x)
-    out = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps) * weight
+        raise ValueError("the reference norm supports neither residual nor prenorm")
+    upcast = _at_least_fp32(x)
+    out = upcast * torch.rsqrt(upcast.square().mean(-1, keepdim=True) + eps) * weight
     out = out if bias is None else out + bias
-    return (out * (torch.sigmoid if activation == "sigmoid" else F.silu)(_wide(g))).to(x.dtype)
+    return (out * (torch.sigmoid if activation == "sigmoid" else F.silu)(_at_least_fp32(g))).to(x.dtype)
 
 
-def _wide(x: Tensor) -> Tensor:
+def _at_least_fp32(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))

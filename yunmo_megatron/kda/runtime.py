@@ -1,9 +1,11 @@
-"""Attaching the serial engine to one mixer, and to no other."""
+"""Switching one KDA mixer, the token-mixing module of a layer, to `serial_chunk_kda` without affecting any other."""
 
 import functools
 import inspect
 from types import FunctionType
 from typing import Any
+
+from torch import Tensor
 
 from yunmo_megatron.config.engine import TrainingEngineConfig
 from yunmo_megatron.kda.serial import serial_chunk_kda
@@ -12,10 +14,15 @@ RUNTIME_FORMAT = "yunmo-next-kda-training-engine-v1"
 
 
 def configure_kda_mixer_runtime[M](mixer: M, engine: TrainingEngineConfig) -> M:
-    """Make `mixer`, FLA's or Megatron's KDA layer, run `serial_chunk_kda` as `engine` says. Returns the mixer.
+    """Make `mixer` run its delta rule one segment at a time, and return it.
 
-    Everything is stored on the instance, so other mixers, threads and FLA's module are untouched. A later call
+    The change is stored on the instance, so other mixers, other threads and FLA's module are unaffected. A later call
     replaces an earlier one.
+
+    Args:
+        mixer: FLA's or Megatron's `KimiDeltaAttention`.
+        engine: Its `recurrent_segment_tokens` is the segment size in tokens; 0 restores the original kernel. A
+            positive size needs `recurrent_packed_documents` and `recurrent_official_forward_serial_backward`.
     """
     if not isinstance(engine, TrainingEngineConfig):
         raise TypeError(f"engine must be a TrainingEngineConfig, not {type(engine).__name__}")
@@ -31,13 +38,16 @@ def configure_kda_mixer_runtime[M](mixer: M, engine: TrainingEngineConfig) -> M:
             "recurrent_official_forward_serial_backward to be true"
         )
     state = vars(mixer)
-    # Megatron's layer calls an attribute of its own; FLA's calls a global of its module.
+    # Megatron's layer calls the kernel through an instance attribute; FLA's calls a global of its module.
     name = "gated_delta_rule" if hasattr(mixer, "gated_delta_rule") else "forward"
     if installed:
         kernel = functools.partial(serial_chunk_kda, **arguments)
         replacement = _ScopedForward(mixer, kernel) if name == "forward" else kernel
         if name == "forward" and name in state and not isinstance(state[name], _ScopedForward):
-            raise RuntimeError("this mixer's forward is already overridden on the instance; configure it first")
+            raise RuntimeError(
+                "this mixer's forward is already overridden on the instance; "
+                "call configure_kda_mixer_runtime before overriding it"
+            )
         state.setdefault("_yunmo_kda_replaced", state.get(name))
         state[name] = replacement
     elif "_yunmo_kda_replaced" in state:
@@ -56,12 +66,12 @@ def segment_tokens_of(mixer: object) -> int:
 
 
 class _ScopedForward:
-    """The class's `forward`, run with globals of its own in which `chunk_kda` is the serial kernel.
+    """The `forward` of the mixer's class, run with a copy of its globals in which `chunk_kda` is the serial kernel.
 
-    An object rather than a closure, so that a deep copy or a pickle of the mixer gets one bound to the copy.
+    It is an object rather than a closure so that a deep copy or a pickle of the mixer gets one bound to the copy.
     """
 
-    def __init__(self, mixer: Any, kernel: functools.partial[Any]) -> None:
+    def __init__(self, mixer: object, kernel: functools.partial[tuple[Tensor, Tensor | None]]) -> None:
         forward = getattr(type(mixer), "forward", None)
         if not inspect.isfunction(forward) or "chunk_kda" not in forward.__code__.co_names:
             raise TypeError(
@@ -70,8 +80,8 @@ class _ScopedForward:
             )
         self.mixer, self.kernel = mixer, kernel
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        forward = type(self.mixer).forward
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        forward = type(self.mixer).forward  # type: ignore[attr-defined]
         scope = forward.__globals__ | {"chunk_kda": self.kernel}
         scoped = FunctionType(forward.__code__, scope, None, forward.__defaults__, forward.__closure__)
         scoped.__kwdefaults__ = forward.__kwdefaults__

@@ -1,8 +1,8 @@
-"""FLA's `chunk_kda` with a working set of one segment, however long the sequence."""
+"""FLA's `chunk_kda` with activations for only one segment at a time, however long the sequence is."""
 
 from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -44,17 +44,30 @@ def serial_chunk_kda(
     chunk_size: int = 64,
     allow_packed_documents: bool = True,
     official_forward_serial_backward: bool = True,
-    **unsupported: Any,
+    **unsupported: object,
 ) -> tuple[Tensor, Tensor | None]:
-    """FLA's arguments and results: on a GPU its kernels, elsewhere the reference.
+    """A replacement for FLA's `chunk_kda` (arXiv:2510.26692) that works through the sequence in segments.
 
-    The forward pass keeps one fp32 state a segment. The backward pass replays the segments from those, last to
-    first, and carries the state's gradient.
+    The forward pass keeps its inputs and one fp32 state per segment. The backward pass recomputes the segments from
+    those, last to first, and passes the state's gradient along. It runs FLA's kernels on a GPU, and the reference on
+    a CPU or in fp64. The arguments not listed here are as for `reference_chunk_kda`.
 
     Args:
-        segment_size: Tokens in a segment; a multiple of `chunk_size`.
-        allow_packed_documents: False refuses `cu_seqlens` with more than one document.
-        official_forward_serial_backward: False makes one ordinary call instead, which keeps its activations.
+        q: Queries, `[b, s, h, dk]`.
+        k: Keys, `[b, s, h, dk]`.
+        v: Values, `[b, s, hv, dv]`.
+        g: The logarithm of the decay, `[b, s, hv, dk]`.
+        beta: The delta rule's step size, `[b, s, hv]`.
+        disable_recompute: Must be False, unless `official_forward_serial_backward` is False.
+        return_intermediate_states: Must be False.
+        transpose_state_layout: Another name for `state_v_first`.
+        segment_size: The most tokens in a segment; a multiple of `chunk_size`.
+        chunk_size: Tokens in a chunk of FLA's kernels: 32 or 64.
+        allow_packed_documents: If False, `cu_seqlens` with more than one document is refused.
+        official_forward_serial_backward: If False, make one ordinary `chunk_kda` call, which keeps its activations.
+
+    Returns:
+        The output `[b, s, hv, dv]`, and the final states `[n, hv, dk, dv]`, or None if they were not asked for.
     """
     refuse_unsupported("serial_chunk_kda", {"return_intermediate_states": return_intermediate_states, **unsupported})
     if chunk_size not in (32, 64):
@@ -62,7 +75,7 @@ def serial_chunk_kda(
     if type(segment_size) is not int or segment_size <= 0 or segment_size % chunk_size:
         raise ValueError(f"segment_size must be a positive multiple of {chunk_size}, got {segment_size!r}")
     if disable_recompute and official_forward_serial_backward:
-        raise ValueError("serial_chunk_kda cannot honour disable_recompute: its backward pass is a recompute")
+        raise ValueError("serial_chunk_kda cannot honour disable_recompute: its backward pass always recomputes")
     batch = len(q)
     bounds = _bounds(q, cu_seqlens if cu_seqlens_cpu is None else cu_seqlens_cpu)
     if len(bounds) > 2 and not allow_packed_documents:
@@ -98,51 +111,53 @@ def serial_chunk_kda(
         )
 
     documents = Documents(tuple(dict.fromkeys(bounds)))
-    filled = [index for index, (start, stop) in enumerate(pairwise(bounds)) if stop > start]
-    has_empty = len(filled) < len(bounds) - 1
+    nonempty = [index for index, (start, stop) in enumerate(pairwise(bounds)) if stop > start]
+    has_empty = len(nonempty) < len(bounds) - 1
 
     def step(segment: Segment, inputs: Tensors, carried: Tensors, weights: Tensors) -> tuple[Tensors, Tensors]:
         out, state = kernel(
             *inputs[:5],
             initial_state=carried[0] if segment.resumes else inputs[5],
             output_final_state=segment.pauses or output_final_state,
-            disable_recompute=torch.is_grad_enabled(),  # the replay is the recompute
+            disable_recompute=torch.is_grad_enabled(),  # gradients are on only during a recomputation
             A_log=weights[0],
             dt_bias=weights[1],
-            **document_arguments(documents.window(segment.start, segment.stop), inputs[0].device),
+            **document_arguments(documents.window(segment.start, segment.stop), cast(Tensor, inputs[0]).device),
         )
         return (out, state)[: 1 + output_final_state], [state] if segment.pauses else []
 
     def gradients(segment: Segment, replay: Replay) -> Tensors:
-        assert direct is not None
+        assert direct_gradients is not None
         inputs, carried, weights, doutputs, dcarried, destinations = replay
-        *dinputs, dstate, dA_log, ddt_bias = direct(
+        *dinputs, dstate, dA_log, ddt_bias = direct_gradients(
             *inputs[:5],
             carried[0] if segment.resumes else inputs[5],
             *weights,
-            dout=torch.zeros_like(inputs[2]) if doutputs[0] is None else doutputs[0],
+            dout=torch.zeros_like(cast(Tensor, inputs[2])) if doutputs[0] is None else doutputs[0],
             dfinal=dcarried[0] if segment.pauses else doutputs[1] if output_final_state else None,
             into=destinations[:2],
             **kernel.keywords,
-            **document_arguments(documents.window(segment.start, segment.stop), inputs[0].device),
+            **document_arguments(documents.window(segment.start, segment.stop), cast(Tensor, inputs[0]).device),
         )
         if segment.resumes:
             return *dinputs, None, dA_log, ddt_bias, dstate
         return *dinputs, dstate, dA_log, ddt_bias
 
-    pieces, direct = [], direct_gradients_for(q, k, v)
+    pieces, direct_gradients = [], direct_gradients_for(q, k, v)
     for segment in plan_segments(documents.bounds, segment_size):
         rows = slice(None), segment.rows
         states = slice(batch * segment.documents.start, batch * segment.documents.stop)
         writes = [rows, None if segment.pauses else states][: 1 + output_final_state]
         reads = [rows] * 5 + [None if segment.resumes else states]
-        pieces.append(Piece(reads, writes, partial(step, segment), partial(gradients, segment) if direct else None))
-    entering = initial_state[filled] if has_empty and initial_state is not None else initial_state
+        pieces.append(
+            Piece(reads, writes, partial(step, segment), partial(gradients, segment) if direct_gradients else None)
+        )
+    nonempty_states = initial_state[nonempty] if has_empty and initial_state is not None else initial_state
     shapes = [v.shape, (batch * len(documents), *state_shape[1:])][: 1 + output_final_state]
-    out, *final = serial_scan(pieces, (q, k, v, g, beta, entering), (A_log, dt_bias), shapes)
+    out, *final = serial_scan(pieces, (q, k, v, g, beta, nonempty_states), (A_log, dt_bias), shapes)
     if final and has_empty:  # an empty document ends in the state that it began in
         unchanged = final[0].new_zeros(state_shape) if initial_state is None else initial_state
-        return out, unchanged.index_copy(0, torch.tensor(filled, device=q.device), final[0])
+        return out, unchanged.index_copy(0, torch.tensor(nonempty, device=q.device), final[0])
     return out, final[0] if final else None
 
 
