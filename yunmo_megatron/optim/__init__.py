@@ -1,4 +1,4 @@
-"""MuonClip (the Kimi K2 report, arXiv:2507.20534) and its sharded Newton-Schulz iteration. Plain PyTorch."""
+"""The MuonClip optimizer (Kimi K2, arXiv:2507.20534) and its Newton-Schulz iteration. Independent of Megatron."""
 
 from yunmo_megatron.optim.huggingface import muonclip_for_model
 from yunmo_megatron.optim.iteration import newton_schulz

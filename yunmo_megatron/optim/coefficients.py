@@ -1,10 +1,11 @@
-"""The quintic `a x + b x^3 + c x^5` that each Newton-Schulz step applies to the singular values."""
+"""The coefficients of the polynomial `a x + b x^3 + c x^5` that a Newton-Schulz step applies to singular values."""
 
 Quintic = tuple[float, float, float]
+"""The coefficients `(a, b, c)` of one step."""
 
 _SCHEDULES: dict[str, list[Quintic]] = {
     "keller": [(3.4445, -4.7750, 2.0315)],
-    # The Polar Express (arXiv:2505.16932), with its margin of 1.01 against rounding.
+    # The Polar Express (arXiv:2505.16932), with its safety factor of 1.01 against rounding errors.
     "polar_express": [
         (8.2051, -22.9019, 16.4607),
         (4.0664, -2.8612, 0.5184),
@@ -19,7 +20,10 @@ _SCHEDULES: dict[str, list[Quintic]] = {
 
 
 def schedule(name: str, steps: int) -> list[Quintic]:
-    """The coefficients of each step. A schedule's last entry repeats."""
+    """The coefficients of `steps` steps under the schedule `name`, "keller" or "polar_express".
+
+    If there are more steps than the schedule has entries, its last entry repeats.
+    """
     if name not in _SCHEDULES:
         raise ValueError(f"coefficients must be one of {sorted(_SCHEDULES)}, got {name!r}")
     if type(steps) is not int or steps < 1:

@@ -1,14 +1,19 @@
-"""MuonClip for a Hugging Face model: its parameter groups, its fused weights, and its options as a string."""
+"""MuonClip for a Hugging Face model: its parameter groups, its fused weights, and options given as a string."""
 
 import inspect
 import re
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from yunmo_megatron.errors import suggest
 from yunmo_megatron.optim.layout import weight_parts
-from yunmo_megatron.optim.muonclip import Layout, MuonClip
+from yunmo_megatron.optim.muonclip import MuonClip, WeightLayout
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+    from yunmo_megatron.optim.huggingface_clip import AttentionModule
 
 _DEFAULTS = {
     name: parameter.default
@@ -17,44 +22,46 @@ _DEFAULTS = {
 }
 
 
-def muonclip_for_model(model: Any, optim_args: str | None = None, **arguments: Any) -> MuonClip:
-    """Muon for linear layers and experts, AdamW for the rest, and a QK-Clip of each head.
+def muonclip_for_model(model: "PreTrainedModel", optim_args: str | None = None, **arguments: Any) -> MuonClip:
+    """A `MuonClip` with Muon for linear layers and experts, AdamW for other parameters, and QK-Clip for each head.
 
-    Pass the result to `Trainer(optimizers=(optimizer, None))`. `optimizer.clipper` holds the latest
-    `max_logit` and `clipped_heads`, and its `remove()` takes the tracking off the model.
+    Pass the result to `Trainer(optimizers=(optimizer, None))`. `optimizer.clipper` holds the latest step's `max_logit`
+    and `clipped_heads`, and its `remove()` detaches the tracking from the model.
 
     Args:
-        optim_args: `MuonClip`'s arguments as in `TrainingArguments`: `"qk_clip_tau=50,nesterov=true"`.
-        arguments: The same as keywords. `optim_args` wins.
+        model: A transformers model. Its attention modules are changed so that they track their logits, unless
+            `qk_clip_enabled` is false.
+        optim_args: `MuonClip`'s arguments in the format of `TrainingArguments`: `"qk_clip_tau=50,nesterov=true"`.
+        **arguments: `MuonClip`'s arguments as keywords. `optim_args` takes precedence.
     """
     from transformers.pytorch_utils import Conv1D
 
     from yunmo_megatron.optim.huggingface_clip import ModelClipper
 
     arguments |= parse_optim_args(optim_args or "")
-    ends = [model.get_input_embeddings(), model.get_output_embeddings()]
-    adamw_only = {param for module in ends if module is not None for param in module.parameters()}
-    layouts: dict[Any, Layout] = {}
+    embeddings = [model.get_input_embeddings(), model.get_output_embeddings()]
+    adamw_only = {param for module in embeddings if module is not None for param in module.parameters()}
+    layouts: dict[Tensor, WeightLayout] = {}
     for module in model.modules():
         if hasattr(module, "experts") or (module is model and hasattr(model, "score")):
-            # Beside its experts, a mixture block holds only routers, gates and whole shared experts.
+            # The router of a mixture-of-experts block uses AdamW, and so does a classification head.
             siblings = [child for name, child in module.named_children() if name in ("gate", "router", "score")]
             adamw_only.update(param for child in siblings for param in child.parameters())
         for name, child in module.named_children():
             if isinstance(child, nn.Linear):
                 sections = _sections(module, name, child.out_features)
-                layouts[child.weight] = Layout(weight_parts(child.weight.shape, sections=sections))
+                layouts[child.weight] = WeightLayout(weight_parts(child.weight.shape, sections=sections))
             elif isinstance(child, Conv1D) and child.weight.dim() == 2:
-                layouts[child.weight] = Layout(weight_parts(child.weight.shape))
+                layouts[child.weight] = WeightLayout(weight_parts(child.weight.shape))
             elif name == "experts":
-                for own_name, stack in child.named_parameters(recurse=False):
+                for stack_name, stack in child.named_parameters(recurse=False):
                     if stack.dim() == 3:
-                        fused = own_name == "gate_up_proj" and not getattr(child, "is_transposed", False)
+                        fused = stack_name == "gate_up_proj" and not getattr(child, "is_transposed", False)
                         sections = [stack.shape[1] // (1 + fused)] * (len(stack) * (1 + fused))
-                        layouts[stack] = Layout(weight_parts(stack.flatten(0, 1).shape, sections=sections))
+                        layouts[stack] = WeightLayout(weight_parts(stack.flatten(0, 1).shape, sections=sections))
     clipper = ModelClipper(model) if arguments.get("qk_clip_enabled", True) else None
     query_key = set(clipper.parameters() if clipper else ())
-    groups: dict[tuple[bool, bool, bool], list[Any]] = {}
+    groups: dict[tuple[bool, bool, bool], list[Tensor]] = {}
     for param in model.parameters():
         if param.requires_grad:
             key = param in layouts and param not in adamw_only, param in query_key, param.dim() > 1
@@ -72,8 +79,8 @@ def muonclip_for_model(model: Any, optim_args: str | None = None, **arguments: A
     return optimizer
 
 
-def _sections(parent: Any, name: str, rows: int) -> list[int] | None:
-    """The logical matrices in those of transformers' linear layers that hold several."""
+def _sections(parent: "AttentionModule", name: str, rows: int) -> list[int] | None:
+    """The `sections` for `weight_parts` of the linear layer `name`. `parent` is read only for attention's layers."""
     if name == "gate_up_proj":
         return [rows // 2] * 2
     if name == "kv_b_proj":
@@ -85,7 +92,10 @@ def _sections(parent: Any, name: str, rows: int) -> list[int] | None:
 
 
 def parse_optim_args(text: str) -> dict[str, Any]:
-    """`"a=1, b=true, adamw_betas=(0.9, 0.95)"`, with each value in its argument's type."""
+    """Parse `text`, such as `"lr=1e-3, adamw_betas=(0.9, 0.95)"`, into keyword arguments for `MuonClip`.
+
+    Each value is converted to the type of that argument's default. An unknown name or a bad value raises `ValueError`.
+    """
     parsed: dict[str, Any] = {}
     for item in filter(str.strip, re.split(r",(?![^(\[]*[)\]])", text)):
         name, equals, value = (part.strip() for part in item.partition("="))

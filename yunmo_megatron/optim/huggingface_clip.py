@@ -1,18 +1,19 @@
-"""Tracking and clipping each attention head of one Hugging Face model.
+"""QK-Clip for a Hugging Face model: tracking each attention head's largest logit, and rescaling its weights.
 
-transformers picks an attention function by a name in each attention module's config. These modules get a view
-of their config that names ours, which notes the logits and calls theirs. No other model is affected.
+transformers chooses the attention function by a name in each attention module's config. Each tracked module gets a
+proxy for its config that names `_tracked_attention`, which records the logits and then calls the original function.
+No other model is affected.
 """
 
 import sys
 import warnings
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from transformers import AttentionInterface
+from transformers import AttentionInterface, PreTrainedConfig
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from yunmo_megatron.optim import qk_clip
@@ -22,25 +23,56 @@ _IMPLEMENTATION = "yunmo_max_logits"
 _STRIP_TOKENS = 256
 
 
+class AttentionModule(Protocol):
+    """What MuonClip reads of transformers' attention modules, which have no common base class.
+
+    A module has either the projections and sizes of ordinary attention, or those of MLA.
+    """
+
+    config: PreTrainedConfig
+    is_causal: bool
+    training: bool
+    head_dim: int
+    q_proj: nn.Linear
+    k_proj: nn.Linear
+    kv_b_proj: nn.Linear
+    qk_nope_head_dim: int
+    qk_rope_head_dim: int
+    v_head_dim: int
+
+    def parameters(self) -> Iterator[nn.Parameter]: ...
+
+
 class _TrackedConfig:
-    """Reads as the module's own config, but for the name of the attention function."""
+    """A proxy for a module's config that names another attention function, and holds the module's largest logits."""
 
     _attn_implementation = _IMPLEMENTATION
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: PreTrainedConfig) -> None:
         self.untracked, self.max_logits = config, None
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if name.startswith("__") or name == "untracked":
             raise AttributeError(name)
         return getattr(self.untracked, name)
 
 
 class ModelClipper:
+    """The `HeadClipper` for a transformers model. It starts tracking when `attach` is called.
+
+    Args:
+        model: A model whose attention modules have `q_proj` and `k_proj`, or are MLA. Those that normalize their
+            queries and keys are tracked but not clipped, with a warning.
+
+    Attributes:
+        max_logit: A scalar: the largest logit of any head, as of the latest `clip`.
+        clipped_heads: A scalar: the number of heads that the latest `clip` rescaled.
+    """
+
     def __init__(self, model: nn.Module) -> None:
         self.max_logit: Tensor | None = None
         self.clipped_heads: Tensor | None = None
-        self._layers: dict[Any, list[tuple[Tensor, ClipRows]]] = {}
+        self._layers: dict[AttentionModule, list[tuple[Tensor, ClipRows]]] = {}
         for name, module in model.named_modules():
             if not (hasattr(module, "is_causal") and hasattr(module, "config")):
                 continue
@@ -54,36 +86,45 @@ class ModelClipper:
             else:
                 self._layers[module] = list(_clip_rows(name, module))
         if not self._layers:
-            raise ValueError(f"{type(model).__name__} has no attention that QK-Clip knows; set qk_clip_enabled=False")
+            raise ValueError(
+                f"{type(model).__name__} has no attention that QK-Clip supports; set qk_clip_enabled=False"
+            )
 
     def parameters(self) -> list[Tensor]:
+        """The weights and biases that clipping may rescale."""
         return [param for targets in self._layers.values() for param, _ in targets]
 
     def attach(self) -> None:
+        """Start tracking logits, in forward passes that run in training mode with gradients enabled."""
         AttentionInterface.register(_IMPLEMENTATION, _tracked_attention)
         for module in self._layers:
             if not isinstance(module.config, _TrackedConfig):
                 module.config = _TrackedConfig(module.config)
 
     def remove(self) -> None:
+        """Stop tracking and clipping for good, and give the modules their original configs back."""
         for module in self._layers:
             module.config = getattr(module.config, "untracked", module.config)
         self._layers = {}
 
     def clip(self, tau: float) -> None:
+        """Rescale the heads whose largest logit since the last call exceeds `tau`, and reset the tracking.
+
+        Under `torch.distributed` every rank must call it, since the maximum is taken over all ranks.
+        """
         if not self._layers:
             return
         device = next(next(iter(self._layers)).parameters()).device
-        seen = []
+        layer_maxima = []
         for module in self._layers:
             logits, module.config.max_logits = module.config.max_logits, None
             unseen = torch.full((module.config.num_attention_heads,), -torch.inf, device=device)
-            seen.append(unseen if logits is None else logits.to(device))
-        table = torch.cat(seen)
+            layer_maxima.append(unseen if logits is None else logits.to(device))
+        all_maxima = torch.cat(layer_maxima)
         if dist.is_initialized():  # data-parallel replicas must clip alike
-            dist.all_reduce(table, dist.ReduceOp.MAX)
-        self.max_logit, self.clipped_heads = table.max(), table.new_zeros((), dtype=torch.long)
-        gammas = qk_clip.clip_factors(table, tau).split([len(heads) for heads in seen])
+            dist.all_reduce(all_maxima, dist.ReduceOp.MAX)
+        self.max_logit, self.clipped_heads = all_maxima.max(), all_maxima.new_zeros((), dtype=torch.long)
+        gammas = qk_clip.clip_factors(all_maxima, tau).split([len(heads) for heads in layer_maxima])
         for targets, gamma in zip(self._layers.values(), gammas, strict=True):
             trained = [(param, rows) for param, rows in targets if param.requires_grad]
             self.clipped_heads += (gamma < 1).sum() * bool(trained)
@@ -91,13 +132,13 @@ class ModelClipper:
                 rows.shard(0, 1, param.device).apply(param, gamma.to(param.device))
 
 
-def _clip_rows(name: str, module: Any) -> Iterator[tuple[Tensor, ClipRows]]:
+def _clip_rows(name: str, module: AttentionModule) -> Iterator[tuple[Tensor, ClipRows]]:
     heads = module.config.num_attention_heads
     if hasattr(module, "kv_b_proj"):
-        own, shared = module.qk_nope_head_dim, module.qk_rope_head_dim
+        nope_width, rope_width = module.qk_nope_head_dim, module.qk_rope_head_dim
         linears = [
-            (getattr(module, "q_b_proj", None) or module.q_proj, qk_clip.mla_query_rows(heads, own, shared)),
-            (module.kv_b_proj, qk_clip.mla_key_value_rows(heads, own, module.v_head_dim)),
+            (getattr(module, "q_b_proj", None) or module.q_proj, qk_clip.mla_query_rows(heads, nope_width, rope_width)),
+            (module.kv_b_proj, qk_clip.mla_key_value_rows(heads, nope_width, module.v_head_dim)),
         ]
     elif hasattr(module, "q_proj") and hasattr(module, "k_proj"):
         width = module.head_dim
@@ -106,15 +147,15 @@ def _clip_rows(name: str, module: Any) -> Iterator[tuple[Tensor, ClipRows]]:
         linears += [(module.k_proj, qk_clip.key_rows(heads, width))] * (groups == heads)
     else:
         raise ValueError(
-            f"QK-Clip cannot tell the query and key weights of {name} ({type(module).__name__}): it knows "
+            f"QK-Clip cannot find the query and key weights of {name} ({type(module).__name__}): it supports "
             "q_proj with k_proj, and MLA. Set qk_clip_enabled=False."
         )
     yield from ((param, rows) for linear, rows in linears for param in linear.parameters(recurse=False))
 
 
 def _tracked_attention(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **kwargs: Any
-) -> Any:
+    module: AttentionModule, query: Tensor, key: Tensor, value: Tensor, attention_mask: object, **kwargs: object
+) -> tuple[Tensor, Tensor | None]:
     tracked = module.config
     if module.training and torch.is_grad_enabled():
         logits = _max_logits(module, query, key, attention_mask, kwargs)
@@ -132,8 +173,8 @@ def _tracked_attention(
 
 
 @torch.no_grad()
-def _max_logits(module: Any, query: Tensor, key: Tensor, mask: Any, options: dict[str, Any]) -> Tensor:
-    """Each head's largest allowed logit, a strip of the `[b, h, s, d]` queries at a time."""
+def _max_logits(module: AttentionModule, query: Tensor, key: Tensor, mask: object, options: dict[str, Any]) -> Tensor:
+    """Each head's largest unmasked logit, `[h]`, computed for a strip of the `[b, h, s, d]` queries at a time."""
     if mask is not None and not isinstance(mask, Tensor):
         raise ValueError("QK-Clip tracks eager, SDPA and flash attention; choose one with attn_implementation")
     scale = options.get("scaling") or query.shape[-1] ** -0.5
@@ -154,19 +195,19 @@ def _max_logits(module: Any, query: Tensor, key: Tensor, mask: Any, options: dic
 
 
 def _implied_mask(
-    module: Any, rows: Tensor, columns: Tensor, padding: Tensor | None, options: dict[str, Any]
+    module: AttentionModule, rows: Tensor, columns: Tensor, padding: Tensor | None, options: dict[str, Any]
 ) -> Tensor:
-    """What SDPA without a mask allows; or flash attention, from its padding mask, window and document edges."""
-    behind = (rows[:, None] - columns)[None, None]
-    allowed = (behind >= 0) | (not module.is_causal)
+    """The pairs that SDPA allows without a mask, or flash attention given its padding, window and documents."""
+    distance = (rows[:, None] - columns)[None, None]
+    allowed = (distance >= 0) | (not module.is_causal)
     if window := options.get("sliding_window"):
-        allowed = allowed & (behind.abs() < window)
+        allowed = allowed & (distance.abs() < window)
     if padding is not None:
         return allowed & padding.bool()[:, None, None, :] & padding.bool()[:, None, rows, None]
     if "flash" not in str(module.config.untracked._attn_implementation):
         return allowed
-    if (edges := options.get("cu_seq_lens_q")) is not None:
-        document = torch.bucketize(columns, edges, right=True)
+    if (cu_seqlens := options.get("cu_seq_lens_q")) is not None:
+        document = torch.bucketize(columns, cu_seqlens, right=True)
     elif (positions := options.get("position_ids")) is not None and positions.shape == (1, len(columns)):
         document = (positions[0] == positions.min()).cumsum(0)
     else:

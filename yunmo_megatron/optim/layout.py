@@ -1,4 +1,8 @@
-"""The logical matrices inside a stored weight. Muon treats Q, K, V, gate and up each as a whole."""
+"""Finding the logical matrices inside a stored weight.
+
+One weight may fuse several matrices, such as Q, K and V, or gate and up, and tensor parallelism shards it. Muon
+orthogonalizes each logical matrix separately and whole, so it needs to know where this rank's rows of each are.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,14 +16,16 @@ from yunmo_megatron.optim.plan import Matrix
 
 @dataclass(frozen=True)
 class Part:
-    """This rank's piece of `matrix`: the same `rows` in each of the stored weight's equal `blocks`."""
+    """Where this rank's shard of one logical matrix lies in a stored weight."""
 
     matrix: Matrix
     rows: slice
+    """The matrix's rows within each block."""
     blocks: int = 1
+    """The number of equal blocks that the stored rows form, such as the query groups of a fused QKV weight."""
 
     def of(self, stored: Tensor) -> Tensor:
-        """A `[blocks, rows, columns]` view of the weight, or of anything shaped like it."""
+        """This part of `stored`, as a view `[blocks, rows, columns]`. `stored` is the weight, or shaped like it."""
         return stored.view(self.blocks, -1, stored.shape[-1])[:, self.rows]
 
 
@@ -31,35 +37,40 @@ def weight_parts(
     ranks: int = 1,
     sections: Sequence[int] | None = None,
 ) -> list[Part]:
-    """The parts of a 2-D weight, of which this rank stores `shape`.
+    """One `Part` for each logical matrix in a 2-D weight.
 
     Args:
-        split: The dimension that is divided evenly among the ranks.
-        sections: The rows are a repeating pattern of stretches this long, one for each logical matrix.
+        shape: `(rows, columns)` of the shard that this rank stores.
+        split: The dimension that is sharded evenly over the ranks; None if the weight is replicated.
+        rank: This rank's index in the group.
+        ranks: The size of the group.
+        sections: The numbers of rows that the logical matrices take in turn, in a pattern that repeats through the
+            whole weight. For Megatron's fused QKV it is one query group's `[q_rows, k_rows, v_rows]`. None means
+            a single matrix.
     """
     rows, columns = shape
     sections = sections or [rows]
-    period, stretches = sum(sections), list(pairwise([0, *accumulate(sections)]))
+    period, row_ranges = sum(sections), list(pairwise([0, *accumulate(sections)]))
     if ranks == 1:
         split = None
     if rows % period == 0:
         blocks, parts = rows // period, []
-        for start, stop in stretches:
-            own = [blocks * (stop - start), columns]
-            shares = () if split is None else (own[split],) * ranks
+        for start, stop in row_ranges:
+            whole_shape = [blocks * (stop - start), columns]
+            shares = () if split is None else (whole_shape[split],) * ranks
             if split is not None:
-                own[split] *= ranks
-            parts.append(Part(Matrix(own[0], own[1], split, shares), slice(start, stop), blocks))
+                whole_shape[split] *= ranks
+            parts.append(Part(Matrix(whole_shape[0], whole_shape[1], split, shares), slice(start, stop), blocks))
         return parts
     if split != 0 or period % rows:
-        raise ValueError(f"{rows} rows are neither whole repeats of {list(sections)} nor an even part of one")
+        raise ValueError(f"a shard of {rows} rows neither repeats the sections {list(sections)} nor divides their sum")
 
-    def held(peer: int, start: int, stop: int) -> slice:  # several ranks share each repeat of the pattern
+    def local_rows(peer: int, start: int, stop: int) -> slice:  # several ranks share each repeat of the pattern
         offset = peer * rows % period
         return slice(min(rows, max(0, start - offset)), min(rows, max(0, stop - offset)))
 
     parts = []
-    for stretch in stretches:
-        shares = tuple(held(peer, *stretch).stop - held(peer, *stretch).start for peer in range(ranks))
-        parts.append(Part(Matrix(sum(shares), columns, 0, shares), held(rank, *stretch)))
+    for row_range in row_ranges:
+        shares = tuple(local_rows(peer, *row_range).stop - local_rows(peer, *row_range).start for peer in range(ranks))
+        parts.append(Part(Matrix(sum(shares), columns, 0, shares), local_rows(rank, *row_range)))
     return parts

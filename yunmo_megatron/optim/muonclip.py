@@ -1,7 +1,11 @@
-"""The MuonClip optimizer.
+"""The MuonClip optimizer (Kimi K2, arXiv:2507.20534).
 
-For a matrix W with gradient G:  M = mu M + G;  O = 0.2 sqrt(max(n, m)) NS(M);  W = W - lr (O + wd W).
-The factor gives O the typical size of an AdamW update, so one learning rate serves both.
+For an n x m weight W with gradient G, where NS is the Newton-Schulz orthogonalization:
+
+    M = momentum * M + G
+    W = W - lr * (0.2 * sqrt(max(n, m)) * NS(M) + weight_decay * W)
+
+The factor on NS(M) gives it the typical RMS of an AdamW update, so one learning rate serves both optimizers.
 """
 
 import functools
@@ -21,30 +25,53 @@ from yunmo_megatron.optim.plan import BUCKET_ELEMENTS, Matrix, plan_matrices
 from yunmo_megatron.optim.qk_clip import clip_factors
 from yunmo_megatron.optim.sharded import ShardedNewtonSchulz
 
-_plan = functools.lru_cache(maxsize=16)(plan_matrices)
+_cached_plan = functools.lru_cache(maxsize=16)(plan_matrices)
 
 
-class Layout(NamedTuple):
+class WeightLayout(NamedTuple):
+    """The logical matrices in one stored weight, and the ranks over which they are sharded."""
+
     parts: list[Part]
+    """From `weight_parts`."""
     group: dist.ProcessGroup | None = None
-    """The ranks that hold the rest of these matrices, or copies of them."""
+    """The ranks that hold the other shards of these matrices, or replicas of them. None means this rank alone."""
+
+
+Layout = WeightLayout
+"""An alias, for programs that import this name."""
 
 
 class HeadClipper(Protocol):
+    """Tracks the largest logit of each attention head in a model, and applies QK-Clip to its weights."""
+
     def clip(self, tau: float) -> None:
-        """Rescale the heads whose logits passed `tau` since the last call."""
+        """Rescale the heads whose largest logit since the last call exceeds `tau`, and reset the tracking."""
 
 
 class MuonClip(torch.optim.Optimizer):
-    """Muon on matrices, AdamW on the rest, and QK-Clip after the update.
+    """Muon for matrices, AdamW for other parameters, and QK-Clip after each update (arXiv:2507.20534).
 
-    A parameter group may override any argument, and may set:
+    A parameter group may override any argument, and may also set:
 
-    - `apply_muon`: False gives AdamW, which embeddings and output layers should have. By default 2-D parameters
-      take Muon; True also takes a 3-D parameter as a stack of matrices. Vectors always take AdamW.
-    - `is_qk`: its weights are scaled by `sqrt(tau / max_logits)` when `step` is given a larger logit than tau.
+    - `apply_muon`: False selects AdamW, as embeddings and output layers need. By default 2-D parameters use Muon.
+      True also treats a 3-D parameter as a stack of matrices. Vectors always use AdamW.
+    - `is_qk`: True scales the group's weights by `sqrt(tau / max_logits)` when `step` gets a logit above tau.
 
-    `muonclip_for_model` builds the groups for a Hugging Face model, and clips each head by itself.
+    For a Hugging Face model, `muonclip_for_model` builds the groups and clips each head separately.
+
+    Args:
+        params: Parameters, or parameter groups.
+        lr: The learning rate, for both Muon and AdamW.
+        momentum: Muon's momentum coefficient.
+        weight_decay: Decoupled weight decay, for both Muon and AdamW.
+        nesterov: Orthogonalize `G + momentum * M` instead of the momentum M.
+        newton_schulz_steps: The number of steps of the orthogonalization.
+        qk_clip_tau: The threshold tau: the largest attention logit that is not clipped.
+        qk_clip_enabled: Whether to apply QK-Clip.
+        rms_scale_factor: The intended RMS of a Muon update, before the learning rate.
+        adamw_betas: AdamW's betas.
+        adamw_eps: AdamW's epsilon.
+        newton_schulz_coefficients: "keller" or "polar_express"; see `newton_schulz`.
     """
 
     def __init__(
@@ -79,8 +106,8 @@ class MuonClip(torch.optim.Optimizer):
             "is_qk": False,
         }
         super().__init__(params, defaults)
-        self.layouts: dict[Tensor, Layout] = {}
-        """For weights that are fused or sharded. Any other is one matrix, whole on this rank."""
+        self.layouts: dict[Tensor, WeightLayout] = {}
+        """The layouts of fused or sharded weights. Any other weight is taken to be whole on this rank."""
         self.clipper: HeadClipper | None = None
         self.bucket_elements = BUCKET_ELEMENTS
 
@@ -88,15 +115,16 @@ class MuonClip(torch.optim.Optimizer):
         return super().__getstate__() | {key: vars(self)[key] for key in ("layouts", "clipper", "bucket_elements")}
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Check the hyperparameters of `param_group`, a dict as for any PyTorch optimizer, and add it."""
         group = self.defaults | param_group
         schedule(group["newton_schulz_coefficients"], group["newton_schulz_steps"])
-        for name, value, fine, rule in (
+        for name, value, valid, rule in (
             *((name, group[name], group[name] >= 0, "at least 0") for name in ("lr", "weight_decay", "adamw_eps")),
             *((name, group[name], group[name] > 0, "positive") for name in ("qk_clip_tau", "rms_scale_factor")),
             ("momentum", group["momentum"], 0 <= group["momentum"] < 1, "in [0, 1)"),
             *(("adamw_betas", beta, 0 <= beta < 1, "in [0, 1)") for beta in group["adamw_betas"]),
         ):
-            if not fine:
+            if not valid:
                 raise ValueError(f"{name} must be {rule}, got {value!r}")
         super().add_param_group(param_group)
 
@@ -104,18 +132,24 @@ class MuonClip(torch.optim.Optimizer):
     def step(  # type: ignore[override]
         self, closure: Callable[[], float] | None = None, max_logits: float | Tensor | None = None
     ) -> float | None:
-        """`max_logits` is the largest attention logit of the step, for the groups marked `is_qk`."""
+        """Update the parameters, then apply QK-Clip. Returns the loss from `closure`, if there is one.
+
+        Args:
+            closure: Evaluates the model and returns the loss, as for any PyTorch optimizer.
+            max_logits: The step's largest attention logit, or a tensor whose maximum is that. It clips the groups
+                marked `is_qk`. If None, `self.clipper`, if set, clips each head by the logits that it tracked.
+        """
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
         batches: dict[tuple[Any, ...], list[tuple[Tensor, Part, dict[str, Any]]]] = {}
         for group in self.param_groups:
-            live = [param for param in group["params"] if param.grad is not None]
-            if any(param.grad.is_sparse or param.is_complex() for param in live):
-                raise RuntimeError("MuonClip takes neither sparse gradients nor complex parameters")
-            self._adamw([param for param in live if not _takes_muon(param, group)], group)
-            for param in (param for param in live if _takes_muon(param, group)):
+            with_gradients = [param for param in group["params"] if param.grad is not None]
+            if any(param.grad.is_sparse or param.is_complex() for param in with_gradients):
+                raise RuntimeError("MuonClip supports neither sparse gradients nor complex parameters")
+            self._adamw([param for param in with_gradients if not _takes_muon(param, group)], group)
+            for param in (param for param in with_gradients if _takes_muon(param, group)):
                 momentum = self.momentum_of(param)
                 torch.add(param.grad, momentum, alpha=group["momentum"], out=momentum)
                 layout = self.layout_of(param)
@@ -127,14 +161,16 @@ class MuonClip(torch.optim.Optimizer):
         self._clip(max_logits)
         return loss
 
-    def layout_of(self, param: Tensor) -> Layout:
+    def layout_of(self, param: Tensor) -> WeightLayout:
+        """The layout of `param`: its entry in `layouts`, or else one whole matrix, or a stack of them if it is 3-D."""
         if param not in self.layouts:
             rows, columns = param.shape[-2:]
             stacked = param.numel() // (rows * columns)
-            return Layout(weight_parts((stacked * rows, columns), sections=[rows] * stacked))
+            return WeightLayout(weight_parts((stacked * rows, columns), sections=[rows] * stacked))
         return self.layouts[param]
 
     def momentum_of(self, param: Tensor) -> Tensor:
+        """Muon's momentum buffer for `param`, shaped like it. The first call creates it as zeros."""
         if "momentum_buffer" not in self.state[param]:
             self.state[param]["momentum_buffer"] = torch.zeros_like(param)
         return self.state[param]["momentum_buffer"]
@@ -163,7 +199,7 @@ class MuonClip(torch.optim.Optimizer):
         matrices: tuple[Matrix, ...] = tuple(part.matrix for _, part, _ in batch)
         ShardedNewtonSchulz(
             matrices=matrices,
-            plan=_plan(matrices, process_group.size() if process_group else 1, steps, self.bucket_elements),
+            plan=_cached_plan(matrices, process_group.size() if process_group else 1, steps, self.bucket_elements),
             group=process_group,
             quintics=schedule(coefficients, steps),
             bucket_elements=self.bucket_elements,
@@ -171,7 +207,9 @@ class MuonClip(torch.optim.Optimizer):
             read=read,
             write=write,
         ).run()
-        torch.autograd.graph.increment_version([param for param, _, _ in batch])  # a kernel wrote them
+        torch.autograd.graph.increment_version(
+            [param for param, _, _ in batch]
+        )  # autograd cannot see a kernel's writes
 
     def _adamw(self, params: list[Any], group: dict[str, Any]) -> None:
         for param in params:
@@ -205,7 +243,7 @@ class MuonClip(torch.optim.Optimizer):
                 self.clipper.clip(first["qk_clip_tau"] if first["qk_clip_enabled"] else math.inf)
             return
         if self.clipper is not None:
-            self.clipper.clip(math.inf)  # the caller's figure replaces the tracked ones for this step
+            self.clipper.clip(math.inf)  # only resets the tracking: `max_logits` decides this step's clipping
         largest = torch.as_tensor(max_logits, dtype=torch.float64).max()
         for group in self.param_groups:
             if group["is_qk"] and group["qk_clip_enabled"]:

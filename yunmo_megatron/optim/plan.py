@@ -1,4 +1,7 @@
-"""Which rank orthogonalizes which matrix, and in which bucket. Pure, and the same on every rank."""
+"""Balancing Muon's work over ranks: which rank orthogonalizes which matrix, and in which communication bucket.
+
+Planning is deterministic and does not communicate, so every rank arrives at the same plan.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,32 +10,34 @@ from typing import Literal
 from yunmo_megatron.optim.iteration import rounds, uses_gram_form
 
 BUCKET_ELEMENTS = 1 << 27
+"""The default for the number of matrix elements that a rank orthogonalizes at one time."""
 _FLOPS_PER_REDUCED_ELEMENT = 8000
-"""What an H100 computes while NVLink all-reduces one 16-bit number, roughly."""
+"""The cost of communication: roughly the FLOPs that an H100 does while NVLink all-reduces one 16-bit number."""
 
 
 @dataclass(frozen=True)
 class Matrix:
-    """A logical matrix, and how a group's ranks hold it."""
+    """The whole shape of a logical matrix, such as a layer's Q projection, and how it is sharded over a group."""
 
     rows: int
     columns: int
     split: Literal[0, 1] | None = None
-    """The dimension along which it is divided; None if every rank holds all of it."""
+    """The dimension along which it is sharded; None if every rank holds all of it."""
     shares: tuple[int, ...] = ()
-    """How much of that dimension each rank holds."""
+    """Each rank's number of rows or columns along that dimension."""
 
     @property
     def wide_shape(self) -> tuple[int, int]:
+        """`(shorter side, longer side)`: the shape on which the iteration works."""
         return min(self.rows, self.columns), max(self.rows, self.columns)
 
     @property
     def tall(self) -> bool:
-        """Whether the iteration works on its transpose. A square one is turned so that its columns are split."""
+        """Whether the iteration works on its transpose. A square matrix is transposed if its rows are sharded."""
         return self.rows > self.columns or (self.rows == self.columns and self.split == 0)
 
     def piece(self, rank: int) -> tuple[int, int]:
-        """The shape of what `rank` holds."""
+        """The shape `(rows, columns)` of the shard that `rank` holds."""
         return (
             self.shares[rank] if self.split == 0 else self.rows,
             self.shares[rank] if self.split == 1 else self.columns,
@@ -40,17 +45,29 @@ class Matrix:
 
 
 @dataclass(frozen=True)
-class Plan:
+class OrthogonalizationPlan:
+    """The assignment of matrices to ranks. A matrix's owner is the rank that gathers and orthogonalizes it."""
+
     buckets: tuple[tuple[tuple[int, ...], ...], ...]
-    """For each bucket and each rank, the indices of the matrices that the rank owns."""
+    """`buckets[bucket][rank]` holds the indices of the matrices that the rank owns in that bucket."""
     shared: tuple[int, ...]
-    """Matrices that stay where they are, while all ranks iterate on them together."""
+    """The indices of the matrices that have no owner: they stay sharded, and all ranks iterate on them together."""
     loads: tuple[float, ...]
     """Each rank's work, in floating-point operations."""
 
 
+Plan = OrthogonalizationPlan
+"""An alias, for programs that import this name."""
+
+
 def flops(matrix: Matrix, steps: int = 5, ranks: int = 1) -> float:
-    """One rank's work on a matrix, alone or shared among `ranks`. A symmetric product counts as half."""
+    """One rank's floating-point operations to orthogonalize `matrix`. A symmetric product counts as half a product.
+
+    Args:
+        matrix: The matrix.
+        steps: The number of Newton-Schulz steps.
+        ranks: The number of ranks that iterate on it together.
+    """
     short, long = matrix.wide_shape
     lengths = [len(part) for part in rounds(range(steps), ranks > 1 or uses_gram_form(short, long))]
     return sum(3 * short**2 * long / ranks + (4 * length - 3) * short**3 for length in lengths)
@@ -58,20 +75,27 @@ def flops(matrix: Matrix, steps: int = 5, ranks: int = 1) -> float:
 
 def plan_matrices(
     matrices: Sequence[Matrix], ranks: int, steps: int = 5, bucket_elements: int = BUCKET_ELEMENTS
-) -> Plan:
-    """Dearest first, each matrix goes to the least loaded rank.
+) -> OrthogonalizationPlan:
+    """Assign each matrix, most expensive first, to the rank with the least work so far.
 
-    The dearest few are shared instead, if that finishes sooner. A bucket gives each rank at most
-    `bucket_elements` to work on, or one matrix if that is larger.
+    If it shortens the slowest rank's work, the most expensive few are shared by all ranks instead.
+
+    Args:
+        matrices: The matrices, in the same order on every rank. The plan refers to them by index.
+        ranks: The size of the group over which they are sharded.
+        steps: The number of Newton-Schulz steps.
+        bucket_elements: The most matrix elements that one bucket gives a rank. A larger matrix goes alone.
     """
     costs = [flops(matrix, steps) for matrix in matrices]
     by_cost = sorted(range(len(matrices)), key=lambda i: (-costs[i], matrices[i].wide_shape, i))
-    shareable = [i for i in by_cost if ranks > 1 and _splits_evenly_along_its_length(matrices[i])]
+    shareable = [i for i in by_cost if ranks > 1 and _long_side_is_evenly_sharded(matrices[i])]
 
     def assign(shared: list[int]) -> tuple[list[float], list[list[int]], list[int]]:
         reductions = len(rounds(range(steps), True)) * _FLOPS_PER_REDUCED_ELEMENT
-        common = sum(flops(matrices[i], steps, ranks) + reductions * matrices[i].wide_shape[0] ** 2 for i in shared)
-        loads, queues = [common] * ranks, [list[int]() for _ in range(ranks)]
+        shared_load = sum(
+            flops(matrices[i], steps, ranks) + reductions * matrices[i].wide_shape[0] ** 2 for i in shared
+        )
+        loads, queues = [shared_load] * ranks, [list[int]() for _ in range(ranks)]
         for index in (i for i in by_cost if i not in shared):
             owner = loads.index(min(loads))
             loads[owner] += costs[index]
@@ -80,12 +104,16 @@ def plan_matrices(
 
     candidates = (assign(shareable[:count]) for count in range(min(len(shareable), ranks) + 1))
     loads, queues, shared = min(candidates, key=lambda candidate: max(candidate[0]))
-    parts = [split_by_size(queue, matrices, bucket_elements) for queue in queues]
-    buckets = [tuple(own[i] if i < len(own) else () for own in parts) for i in range(max(map(len, parts)))]
-    return Plan(tuple(buckets), tuple(shared), tuple(loads))
+    buckets_by_rank = [split_by_size(queue, matrices, bucket_elements) for queue in queues]
+    buckets = [
+        tuple(rank_buckets[i] if i < len(rank_buckets) else () for rank_buckets in buckets_by_rank)
+        for i in range(max(map(len, buckets_by_rank)))
+    ]
+    return OrthogonalizationPlan(tuple(buckets), tuple(shared), tuple(loads))
 
 
 def split_by_size(indices: Sequence[int], matrices: Sequence[Matrix], limit: int) -> list[tuple[int, ...]]:
+    """Split `indices` into consecutive runs whose `matrices` have at most `limit` elements. A larger one goes alone."""
     parts: list[list[int]] = []
     filled = limit
     for index in indices:
@@ -98,5 +126,5 @@ def split_by_size(indices: Sequence[int], matrices: Sequence[Matrix], limit: int
     return [tuple(part) for part in parts]
 
 
-def _splits_evenly_along_its_length(matrix: Matrix) -> bool:
+def _long_side_is_evenly_sharded(matrix: Matrix) -> bool:
     return matrix.split == (0 if matrix.tall else 1) and len(set(matrix.shares)) == 1

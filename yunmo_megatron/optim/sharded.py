@@ -1,7 +1,7 @@
-"""Orthogonalizing matrices that are split over ranks, as a `Plan` says.
+"""Orthogonalizing matrices that are sharded over ranks, according to an `OrthogonalizationPlan`.
 
-Each bucket takes one all-to-all to bring the pieces to their owners and one to take the results back. While a
-bucket is computed, the next arrives and the one before leaves, so three at most are in memory.
+For each bucket, one all-to-all sends the shards to the matrices' owners, and a second returns the results. Computing
+a bucket overlaps the arrival of the next and the return of the previous, so at most three are in memory.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -15,51 +15,61 @@ from torch import Tensor
 from yunmo_megatron.optim.coefficients import Quintic
 from yunmo_megatron.optim.iteration import iterate
 from yunmo_megatron.optim.operations import frobenius_norm, norm_dtype, reciprocal, scale_and_add, working_dtype
-from yunmo_megatron.optim.plan import Matrix, Plan, split_by_size
+from yunmo_megatron.optim.plan import Matrix, OrthogonalizationPlan, split_by_size
 
 _ALIGNMENT = 16
-"""Elements. A piece's norm travels in a header of this size, since the piece itself is scaled to fit 16 bits."""
+"""In elements. Also the size of the header that carries a shard's norm, since shards are normalized to fit 16 bits."""
 
 Bucket = Sequence[Sequence[int]]
+"""For each rank, the indices of the matrices that it owns."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ShardedNewtonSchulz:
-    """A piece is `[blocks, rows, columns]`: its rows may lie in equal blocks, as heads do in a fused weight."""
+    """One optimizer step's Newton-Schulz iteration on a set of sharded matrices.
+
+    Args:
+        matrices: The logical matrices, in the same order on every rank.
+        plan: From `plan_matrices`, for these matrices and the size of `group`.
+        group: The ranks over which they are sharded. None means this rank alone.
+        quintics: The coefficients of each step.
+        bucket_elements: The most elements of shared matrices to process at one time.
+        like: Any tensor with the device and dtype of the matrices.
+        read: Given a matrix's index, returns this rank's shard as `[blocks, rows, columns]` (see `Part.of`).
+        write: Takes a matrix's index and this rank's shard of the result, as `[blocks * rows, columns]`.
+    """
 
     matrices: Sequence[Matrix]
-    plan: Plan
+    plan: OrthogonalizationPlan
     group: dist.ProcessGroup | None
     quintics: Sequence[Quintic]
     bucket_elements: int
     like: Tensor
-    """Gives the device and the precision."""
     read: Callable[[int], Tensor]
-    """This rank's piece of a matrix."""
     write: Callable[[int, Tensor], None]
-    """Takes this rank's piece of the result, as `[rows, columns]`."""
 
     def run(self) -> None:
+        """Orthogonalize every matrix, and pass each result to `write`. Every rank of the group must call it."""
         if self.group is None or self.group.size() == 1:
             for bucket in self.plan.buckets:
-                self._in_place(bucket[0], None)
+                self._iterate_locally(bucket[0], None)
             return
         buckets = self.plan.buckets
-        arriving, leaving = self._send(buckets[0]) if buckets else None, None
+        arriving, leaving = self._send_to_owners(buckets[0]) if buckets else None, None
         for shared in split_by_size(self.plan.shared, self.matrices, self.bucket_elements):
-            self._in_place(shared, self.group)
+            self._iterate_locally(shared, self.group)
         for index, bucket in enumerate(buckets):
             assert arriving is not None
-            current, arriving = arriving, self._send(buckets[index + 1]) if index + 1 < len(buckets) else None
+            current, arriving = arriving, self._send_to_owners(buckets[index + 1]) if index + 1 < len(buckets) else None
             previous, leaving = leaving, self._send_back(bucket, self._compute(bucket, current()))
             if previous:
                 previous()
         if leaving:
             leaving()
 
-    def _in_place(self, indices: Sequence[int], group: dist.ProcessGroup | None) -> None:
-        """Matrices that need no moving: whole here, or iterated on together with the rest of `group`."""
-        for (short, long), batch in self._batches(indices):
+    def _iterate_locally(self, indices: Sequence[int], group: dist.ProcessGroup | None) -> None:
+        """Orthogonalize matrices that are not sent to an owner: whole on this rank, or shared by all of `group`."""
+        for (short, long), batch in self._same_shape_batches(indices):
             pieces = [self.read(index) for index in batch]
             norms = torch.stack([frobenius_norm(piece) for piece in pieces])
             if group is not None:
@@ -67,23 +77,23 @@ class ShardedNewtonSchulz:
                 norms.sqrt_()
             x = self._empty(len(batch), short, long // (group.size() if group else 1))
             for index, piece, slot, factor in zip(batch, pieces, x, reciprocal(norms), strict=True):
-                scale_and_add(self._upright(index, slot).unflatten(0, piece.shape[:2]), piece, factor)
+                scale_and_add(self._as_stored(index, slot).unflatten(0, piece.shape[:2]), piece, factor)
             del pieces
             for index, result in zip(batch, iterate(x, self.quintics, group), strict=True):
-                self.write(index, self._upright(index, result))
+                self.write(index, self._as_stored(index, result))
 
-    def _send(self, bucket: Bucket) -> Callable[[], list[dict[int, Tensor]]]:
-        """Start the pieces towards their owners. The function returned gives what came from each rank."""
+    def _send_to_owners(self, bucket: Bucket) -> Callable[[], list[dict[int, Tensor]]]:
+        """Start sending the shards to their owners. The returned function waits, and gives what each rank sent here."""
         rank = self._rank
         outgoing = [
-            [(i, self._piece(i, rank)) for i in owned if self._sends(i, rank, owner)]
+            [(i, self._shard_elements(i, rank)) for i in owned if self._sends(i, rank, owner)]
             for owner, owned in enumerate(bucket)
         ]
         incoming = [
-            [(i, self._piece(i, peer)) for i in bucket[rank] if self._sends(i, peer, rank)]
+            [(i, self._shard_elements(i, peer)) for i in bucket[rank] if self._sends(i, peer, rank)]
             for peer in range(len(bucket))
         ]
-        sent, received = (_Packet(self._empty, contents, _ALIGNMENT) for contents in (outgoing, incoming))
+        sent, received = (_ExchangeBuffer(self._empty, contents, _ALIGNMENT) for contents in (outgoing, incoming))
         for slots in sent.slots:
             for index, slot in slots.items():
                 piece = self.read(index)
@@ -93,12 +103,12 @@ class ShardedNewtonSchulz:
 
     def _compute(self, bucket: Bucket, arrived: list[dict[int, Tensor]]) -> dict[int, Tensor]:
         results: dict[int, Tensor] = {}
-        for shape, batch in self._batches(bucket[self._rank]):
+        for shape, batch in self._same_shape_batches(bucket[self._rank]):
             x = self._empty(len(batch), *shape)
             for index, whole in zip(batch, x, strict=True):
-                slots = {peer: own[index] for peer, own in enumerate(arrived) if index in own}
+                slots = {peer: peer_slots[index] for peer, peer_slots in enumerate(arrived) if index in peer_slots}
                 norms = torch.cat([self._header(slot) for slot in slots.values()])
-                places = self._places(index, self._upright(index, whole))
+                places = self._shard_views(index, self._as_stored(index, whole))
                 for (peer, slot), factor in zip(slots.items(), norms * reciprocal(norms.norm()), strict=True):
                     scale_and_add(places[peer][None], slot[_ALIGNMENT:].view(1, *places[peer].shape), factor)
             results.update(zip(batch, iterate(x, self.quintics), strict=True))
@@ -106,16 +116,16 @@ class ShardedNewtonSchulz:
 
     def _send_back(self, bucket: Bucket, results: dict[int, Tensor]) -> Callable[[], None]:
         rank = self._rank
-        outgoing = [[(i, self._piece(i, peer)) for i in bucket[rank]] for peer in range(len(bucket))]
-        incoming = [[(i, self._piece(i, rank)) for i in owned] for owned in bucket]
-        sent, received = (_Packet(self._empty, contents, 0) for contents in (outgoing, incoming))
+        outgoing = [[(i, self._shard_elements(i, peer)) for i in bucket[rank]] for peer in range(len(bucket))]
+        incoming = [[(i, self._shard_elements(i, rank)) for i in owned] for owned in bucket]
+        sent, received = (_ExchangeBuffer(self._empty, contents, 0) for contents in (outgoing, incoming))
         for index, result in results.items():
-            for slots, place in zip(sent.slots, self._places(index, self._upright(index, result)), strict=True):
+            for slots, place in zip(sent.slots, self._shard_views(index, self._as_stored(index, result)), strict=True):
                 scale_and_add(slots[index].view(1, *place.shape), place[None], 1.0)
-        arrive = sent.exchange(received, self.group)
+        wait = sent.exchange(received, self.group)
 
         def finish() -> None:
-            for slots in arrive():
+            for slots in wait():
                 for index, slot in slots.items():
                     self.write(index, slot.view(self.matrices[index].piece(rank)))
 
@@ -126,24 +136,25 @@ class ShardedNewtonSchulz:
         assert self.group is not None
         return self.group.rank()
 
-    def _piece(self, index: int, rank: int) -> int:
+    def _shard_elements(self, index: int, rank: int) -> int:
         rows, columns = self.matrices[index].piece(rank)
         return rows * columns
 
     def _sends(self, index: int, rank: int, owner: int) -> bool:
-        """The owner of a replicated matrix has all of it already."""
-        return self._piece(index, rank) > 0 and (self.matrices[index].split is not None or rank == owner)
+        """Whether `rank` sends its shard to `owner`. The owner of a replicated matrix needs only its local copy."""
+        return self._shard_elements(index, rank) > 0 and (self.matrices[index].split is not None or rank == owner)
 
-    def _places(self, index: int, whole: Tensor) -> Sequence[Tensor]:
-        """Each rank's part of a whole matrix. The order of rows is immaterial to the iteration."""
+    def _shard_views(self, index: int, whole: Tensor) -> Sequence[Tensor]:
+        """Each rank's view into a gathered matrix. Rows are in rank order, which does not affect the result."""
         assert self.group is not None
         matrix = self.matrices[index]
         return [whole] * self.group.size() if matrix.split is None else whole.split(list(matrix.shares), matrix.split)
 
-    def _batches(self, indices: Sequence[int]) -> Iterator[tuple[tuple[int, int], list[int]]]:
+    def _same_shape_batches(self, indices: Sequence[int]) -> Iterator[tuple[tuple[int, int], list[int]]]:
         return ((shape, list(same)) for shape, same in groupby(indices, lambda i: self.matrices[i].wide_shape))
 
-    def _upright(self, index: int, wide: Tensor) -> Tensor:
+    def _as_stored(self, index: int, wide: Tensor) -> Tensor:
+        """A view of `wide` in the matrix's stored orientation."""
         return wide.mT if self.matrices[index].tall else wide
 
     def _empty(self, *shape: int) -> Tensor:
@@ -153,21 +164,27 @@ class ShardedNewtonSchulz:
         return slot[:_ALIGNMENT].view(norm_dtype(self.like))[:1]
 
 
-class _Packet:
-    """One side of an all-to-all: for each rank, an aligned slot for each `(matrix, elements)`."""
+class _ExchangeBuffer:
+    """The send or receive buffer of an all-to-all, with an aligned slot for each rank's `(matrix index, elements)`."""
 
     def __init__(self, empty: Callable[[int], Tensor], contents: list[list[tuple[int, int]]], header: int) -> None:
-        rooms = [[header + -(-size // _ALIGNMENT) * _ALIGNMENT for _, size in own] for own in contents]
-        self.sizes = [sum(own) for own in rooms]
+        slot_sizes = [[header + -(-size // _ALIGNMENT) * _ALIGNMENT for _, size in entries] for entries in contents]
+        self.sizes = [sum(peer_sizes) for peer_sizes in slot_sizes]
         self.buffer = empty(sum(self.sizes))
-        spaces = iter(self.buffer.split([room for own in rooms for room in own]) if any(rooms) else ())
-        self.slots = [{index: next(spaces)[: header + size] for index, size in own} for own in contents]
+        spaces = iter(
+            self.buffer.split([slot_size for peer_sizes in slot_sizes for slot_size in peer_sizes])
+            if any(slot_sizes)
+            else ()
+        )
+        self.slots = [{index: next(spaces)[: header + size] for index, size in entries} for entries in contents]
 
-    def exchange(self, into: "_Packet", group: dist.ProcessGroup | None) -> Callable[[], list[dict[int, Tensor]]]:
+    def exchange(
+        self, into: "_ExchangeBuffer", group: dist.ProcessGroup | None
+    ) -> Callable[[], list[dict[int, Tensor]]]:
         work = dist.all_to_all_single(into.buffer, self.buffer, into.sizes, self.sizes, group, async_op=True)
 
-        def arrive() -> list[dict[int, Tensor]]:
+        def wait() -> list[dict[int, Tensor]]:
             work.wait()
             return into.slots
 
-        return arrive
+        return wait
