@@ -1,14 +1,60 @@
-"""Packages that pip has really installed: ours from a git URL, and a third party's patches."""
+"""What we require of pip, and packages that it has really installed: ours from git, and a third party's patches."""
 
 import json
 import os
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
+import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
 from tests.runs import install
+from yunmo_megatron.hopper import TRITON_VERSIONS
 
 ROOT = Path(__file__).parent.parent
+METADATA = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+TRITON_OF_TORCH = {"2.11": "3.6", "2.12": "3.7", "2.13": "3.7", "2.14": "3.8", "2.15": "3.9", "2.16": "3.9"}
+"""The Triton that each release of PyTorch pins."""
+
+
+def requirements(lines):
+    return {canonicalize_name(requirement.name): requirement for requirement in map(Requirement, lines)}
+
+
+def allows(name, version, lines=METADATA["dependencies"]):
+    return requirements(lines)[name].specifier.contains(version, prereleases=True)
+
+
+@pytest.mark.parametrize("version", ["2.11.0a0+eb65b36914.nv26.02", "2.11.0+cu130", "2.16.1", "2.17.0a0+abc"])
+def test_an_installed_torch_and_its_triton_stay(version):
+    assert allows("torch", version)
+    assert not [name for name in requirements(METADATA["dependencies"]) if "triton" in name]
+
+
+def test_every_torch_that_pip_may_take_brings_a_triton_that_runs_the_hopper_kernels():
+    releases = [f"{major}.{minor}" for major in (2, 3) for minor in range(40)]
+    brought = {TRITON_OF_TORCH.get(release) for release in releases if allows("torch", f"{release}.0")}
+    assert brought == set(TRITON_VERSIONS)
+
+
+def test_transformers_has_a_kimi_linear_that_runs_on_a_cpu_beside_fla():
+    assert not allows("transformers", "5.24.1") and allows("transformers", "5.25.0")
+
+
+def test_the_te_extra_takes_cuda_13_and_a_torch_whose_cublas_it_loads_with():
+    extra = METADATA["optional-dependencies"]["te"]
+    assert requirements(extra)["transformer-engine"].extras == {"core-cu13", "pytorch"}
+    assert not allows("torch", "2.14.1", extra) and allows("torch", "2.16.0", extra) and allows("torch", "2.16.0")
+
+
+def test_every_dependency_has_a_lower_bound_and_a_tested_version_within_its_bounds():
+    pins = requirements(line for line in (ROOT / "constraints.txt").read_text().splitlines() if line[0] != "#")
+    for name in requirements(METADATA["dependencies"]):
+        (pin,) = pins[name].specifier
+        assert allows(name, pin.version) and not allows(name, "0.0.1"), name
 
 
 def python(site, *words):

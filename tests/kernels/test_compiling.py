@@ -87,11 +87,12 @@ def gpu(monkeypatch):
 
 @pytest.mark.parametrize(
     ("version", "runs"),
-    [("3.5.1", False), ("3.6.0", True), ("3.6.0+git9844da95", True), ("3.9.0", True), ("3.10.0", False)],
+    [("3.5.1", False), ("3.6.0", True), ("3.6.0+git9844da95", True), ("3.9.0", True), ("3.60.0", False)],
 )
 def test_the_hopper_kernels_run_only_on_a_checked_triton(gpu, monkeypatch, version, runs):
     monkeypatch.setattr(triton, "__version__", version)
-    assert hopper.obstacle(gpu((9, 0)), torch.bfloat16) == (None if runs else f"Triton {version} is not 3.6 to 3.9")
+    reason = f"Triton {version} is not {hopper.TRITON_VERSIONS[0]} to {hopper.TRITON_VERSIONS[-1]}"
+    assert hopper.obstacle(gpu((9, 0)), torch.bfloat16) == (None if runs else reason)
 
 
 @pytest.mark.parametrize(
