@@ -14,7 +14,7 @@ setup(
     package_data={
         "yunmo_megatron": ["py.typed"],
         "yunmo_megatron.recipes": ["*.yaml"],
-        "yunmo_megatron.training": ["*.json"],
+        "yunmo_megatron.planning": ["*.json"],
         "yunmo_patches": ["py.typed"],
         "yunmo_patches.presets": ["*.json"],
     },

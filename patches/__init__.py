@@ -1,7 +1,7 @@
-"""The built-in patches, one module each.
+"""The built-in patches, one module or package each.
 
-These modules only declare: listing the patches must not import torch or Megatron, so each hook imports what it
-needs when it runs. Code that builds on Megatron's classes lives in `support`.
+These modules only declare: listing the patches must not import torch or Megatron, so each hook imports what it needs
+when it runs. Code that builds on Megatron's classes is in `mcore`, and the longer checks are in `checks`.
 """
 
 MEGATRON = {"megatron-core": "==0.21.*"}
@@ -10,7 +10,8 @@ LIGER = {"liger-kernel": "==0.8.*"}
 MODEL = "megatron.core.transformer.module:MegatronModule"
 VALIDATE_ARGS = "megatron.training.arguments:validate_args"
 ATTENTION = "megatron.core.transformer.attention:Attention"
-MLA = "megatron.core.transformer.multi_latent_attention:MultiLatentAttention"
+MLA_MODULE = "megatron.core.transformer.multi_latent_attention"
+MLA = f"{MLA_MODULE}:MultiLatentAttention"
 KDA = "megatron.core.ssm.gated_delta_net.kda:KimiDeltaAttention"
 MLP = "megatron.core.transformer.mlp:MLP"
 DATA_PARALLEL = "megatron.core.distributed.distributed_data_parallel:DistributedDataParallel"

@@ -3,12 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from yunmo_megatron import Patch, Settings
+from yunmo_megatron import Options, Patch, Settings
 from yunmo_patches import COMPLETE_CONFIG, MEGATRON, MODEL
 
-patch = Patch("activation-offload", order=61, requires=["activation-checkpointing"], supports=MEGATRON, precedes=MODEL)
+if TYPE_CHECKING:
+    from yunmo_megatron.planning.stage import Stage
+
+patch = Patch(
+    "activation-offload",
+    order=61,
+    requires=["activation-checkpointing"],
+    supports=MEGATRON,
+    precedes=MODEL,
+    saves_memory={50: "--patch activation-offload"},
+)
+
+
+@patch.estimate
+def estimate_offload(stage: Stage, options: Options) -> None:
+    geometry = stage.run.geometry
+    stage.execution.offloads_inputs = True
+    if geometry.hybrid and not geometry.mtp_depth and stage.run.args.recompute_granularity is None:
+        stage.execution.layers_per_checkpoint = 2
 
 
 @patch.before(COMPLETE_CONFIG, "self", proof=False)
@@ -20,27 +38,25 @@ def checkpoint_pairs(arguments: dict[str, Any], settings: Settings) -> None:
         settings.note("one input for each mixer and MLP")
 
 
-@patch.wrap("megatron.core.activation_policy.recompute.recompute:checkpointed_forward", proof=False)
-def end_each_pass(original: Callable[..., Any], settings: Settings, *args: Any, **kwargs: Any) -> Any:
+@patch.wrap(
+    "megatron.core.activation_policy.recompute.recompute:checkpointed_forward", proof=False, name="offload_inputs"
+)
+def end_each_pass(original: Callable[..., Any], settings: Settings, *args: object, **kwargs: object) -> Any:
+    from yunmo_megatron.memory import HostOffload
+
     try:
         return original(*args, **kwargs)
     finally:
-        _offload(settings).end_of_pass()
+        settings.store(HostOffload).end_of_pass()
 
 
 @patch.wrap("yunmo_megatron.memory.checkpoint:checkpoint")
-def park_the_input(original: Callable[..., Any], settings: Settings, *args: Any, **kwargs: Any) -> Any:
-    """The checkpoint saves its inputs under these hooks, and everything else under its own."""
-    offload = _offload(settings)
+def offload_inputs(original: Callable[..., Any], settings: Settings, *args: object, **kwargs: object) -> Any:
+    """A checkpoint saves its inputs under these saved-tensor hooks, and everything else under its own."""
+    from yunmo_megatron.memory import HostOffload
+
+    offload = settings.store(HostOffload)
     with offload.saving():
         result = original(*args, **kwargs)
     settings.metrics["offloaded_gib"] = offload.host_bytes / 2**30
     return result
-
-
-def _offload(settings: Settings) -> Any:
-    from yunmo_megatron.memory import HostOffload
-
-    if "offload" not in settings.state:
-        settings.state["offload"] = HostOffload()
-    return settings.state["offload"]

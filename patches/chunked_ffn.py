@@ -5,60 +5,71 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from yunmo_megatron import Patch, Settings
-from yunmo_patches import MEGATRON, MLP, MODEL, VALIDATE_ARGS
-from yunmo_patches.mcore.arguments import refuse, refuse_sharded_weights
+from yunmo_megatron import Options, Patch, Settings
+from yunmo_patches import MEGATRON, MLP, MODEL
 
 if TYPE_CHECKING:
+    from megatron.core.transformer import mlp
+    from megatron.core.transformer.moe.experts import TEGroupedMLP
     from torch import Tensor
+
+    from yunmo_megatron.planning.stage import Stage
 
 patch = Patch(
     "chunked-ffn",
     order=50,
     requires=["compat"],
-    refuses=["fp8", "fp4", "tp-comm-overlap", "delay-wgrad-compute"],
+    refuses=[
+        *("fp4-format", "fp8-param-gather", "tp-comm-overlap", "use-transformer-engine-op-fuser", "moe-paged-stash"),
+        *("delay-wgrad-compute", "overlap-dispatch-backward-with-experts-wgrad", "moe-use-grouped-tensor"),
+    ],
     supports=MEGATRON,
     precedes=MODEL,
     enabled_by=lambda engine: engine.feed_forward_chunk_tokens > 0,
     engine_defaults={"feed_forward_chunk_tokens": 8192},
     engine_off={"feed_forward_chunk_tokens": 0, "feed_forward_serial_backward": False},
+    saves_memory={40: "--patch chunked-ffn --set engine.feed_forward_serial_backward=true"},
 )
+patch.check(lambda run, options: patch.refusals(run.weight_sharding_flags))
 
 
-@patch.before(VALIDATE_ARGS, "args", proof=False)
-def check_flags(arguments: dict[str, Any], settings: Settings) -> None:
-    refuse_sharded_weights(arguments["args"], settings)
-    refuse(arguments["args"], settings, *patch.refuses)
+@patch.estimate
+def estimate_chunks(stage: Stage, options: Options) -> None:
+    stage.execution.mlp_chunk_tokens = stage.run.engine.feed_forward_chunk_tokens
+    stage.execution.mlp_replays_chunks = stage.run.engine.feed_forward_serial_backward
 
 
 @patch.wrap(f"{MLP}.forward", proof=False)
-def run_by_chunks(
+def chunk_mlp(
     original: Callable[..., Any],
     settings: Settings,
-    self: Any,
+    self: mlp.MLP,
     hidden_states: Tensor,
     per_token_scale: Tensor | None = None,
-    **kwargs: Any,
+    **kwargs: object,
 ) -> Any:
-    """An expert is an MLP too, and comes after the router, so routing and its losses see whole sequences."""
-    from megatron.core.utils import ensure_params_ready
+    """An expert is an MLP too. It comes after the router, so routing and its losses still see whole sequences."""
+    from yunmo_patches.mcore.feed_forward.chunks import mlp_by_chunks
 
-    from yunmo_megatron.memory import chunked_forward
-    from yunmo_patches.mcore.memory.recompute import snapshot_random_streams
+    return mlp_by_chunks(original, settings, self, hidden_states, per_token_scale, kwargs)
 
-    gathered = self.tp_group.size() if self.config.sequence_parallel and per_token_scale is None else 1
-    rows = max(1, settings.engine.feed_forward_chunk_tokens // (hidden_states.shape[1:-1].numel() * gathered))
-    if len(hidden_states) <= rows:
-        return original(self, hidden_states, per_token_scale, **kwargs)
-    settings.mark_fired()
-    ensure_params_ready(self.parameters())
-    out = chunked_forward(
-        self,
-        [hidden_states, per_token_scale],
-        rows,
-        serial_backward=settings.engine.feed_forward_serial_backward,
-        forward=lambda _, x, scale: original(self, x, scale, **kwargs)[0],
-        snapshot=snapshot_random_streams,
-    )
-    # The layer adds a dense block's bias itself; an expert has added its own.
-    return out, self.linear_fc2.bias if self.config.add_bias_linear and per_token_scale is None else None
+
+@patch.wrap("megatron.core.transformer.moe.experts:TEGroupedMLP.forward", proof=False)
+def chunk_grouped_experts(
+    original: Callable[..., Any],
+    settings: Settings,
+    self: TEGroupedMLP,
+    permuted_local_hidden_states: Tensor,
+    tokens_per_expert: Tensor,
+    permuted_probs: Tensor,
+    *args: object,
+    **kwargs: object,
+) -> Any:
+    from yunmo_patches.mcore.feed_forward.chunks import experts_by_chunks
+
+    inputs = permuted_local_hidden_states, tokens_per_expert, permuted_probs
+    buffers = any(buffer is not None for buffer in (*args, *kwargs.values()))
+    if buffers or self.activation_recompute or self.config.fine_grained_activation_offloading:
+        settings.mark_idle("chunk_grouped_experts", "Megatron manages these experts' activations itself")
+        return original(self, *inputs, *args, **kwargs)
+    return experts_by_chunks(original, settings, self, *inputs)

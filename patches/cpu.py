@@ -3,47 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from yunmo_megatron import Patch, Settings
 from yunmo_patches import FLA, MEGATRON, MODEL, VALIDATE_ARGS
+from yunmo_patches.parts import cpu_stand_ins
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 patch = Patch("cpu", device="cpu", order=1, requires=["compat"], supports=MEGATRON | FLA, precedes=MODEL)
-
-
-def _stand_in(target: str, module: str, name: str) -> None:
-    """The target becomes `name` of `module`."""
-    patch.assign(target)(lambda _, settings: getattr(import_module(module), name))
-
-
-def _redirect(target: str, name: str) -> None:
-    """The target goes through `name` of the support module, which maps CUDA devices to the CPU."""
-    patch.assign(target)(lambda original, settings: getattr(import_module(_DEVICE), name)(original))
-
-
-_DEVICE = "yunmo_patches.mcore.platform.cpu_device"
-for _name in ("empty", "zeros", "ones", "full", "tensor", "as_tensor", "arange", "rand", "randn", "randint", "eye"):
-    _redirect(f"torch:{_name}", "on_cpu")
-for _name in ("empty_like", "zeros_like", "Tensor.new_empty", "Tensor.new_zeros"):
-    _redirect(f"torch:{_name}", "on_cpu")
-_redirect("torch:Tensor.to", "moved_to_cpu")
-_redirect("torch:Tensor.type", "typed_as_cuda")
-_stand_in("torch:Tensor.cuda", _DEVICE, "unchanged")
-_stand_in("torch:Tensor.pin_memory", _DEVICE, "unchanged")
-for _name in (
-    *("current_device", "device_count", "set_device", "synchronize", "get_device_properties"),
-    *("current_stream", "stream", "Stream", "Event", "is_current_stream_capturing"),
-    *("manual_seed", "get_rng_state", "set_rng_state"),
-):
-    _stand_in(f"torch.cuda:{_name}", _DEVICE, _name)
-_stand_in("megatron.core.tensor_parallel.random:_set_cuda_rng_state", _DEVICE, "set_rng_state")
-
-_REFERENCE = "yunmo_megatron.kda.reference"
-_stand_in("fla.ops.kda:chunk_kda", _REFERENCE, "reference_chunk_kda")
-_stand_in("fla.modules.causal_conv1d:causal_conv1d", _REFERENCE, "causal_conv1d")
-_stand_in("fla.modules.norm.l2norm:l2norm", _REFERENCE, "l2norm")
-_stand_in("fla.modules.norm.fused_norm_gate:rms_norm_gated", _REFERENCE, "rms_norm_gated")
+patch.include(cpu_stand_ins.changes)
 
 
 @patch.before(VALIDATE_ARGS, "args")
@@ -58,14 +28,19 @@ def allow_no_cuda(arguments: dict[str, Any], settings: Settings) -> None:
 
 @patch.wrap("megatron.core.transformer.moe.moe_utils:maybe_move_tensor_to_cpu")
 def convert_host_tensors_too(
-    original: Callable[..., Any], settings: Settings, tensor: Any, as_numpy: bool = False, *args: Any, **kwargs: Any
+    original: Callable[..., Any],
+    settings: Settings,
+    tensor: Tensor,
+    as_numpy: bool = False,
+    *args: object,
+    **kwargs: object,
 ) -> Any:
     return tensor.numpy() if as_numpy and hasattr(tensor, "numpy") else tensor
 
 
 @patch.wrap("megatron.training.kernel_warmup:warmup_training_kernels")
 @patch.wrap("megatron.training.initialize:_warmup_jit_function")
-def nothing_to_warm_up(original: Callable[..., None], settings: Settings, *args: Any, **kwargs: Any) -> None:
+def skip_warm_up(original: Callable[..., None], settings: Settings, *args: object, **kwargs: object) -> None:
     return None
 
 

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from argparse import Namespace
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
-from yunmo_megatron import Option, Patch, Settings
+from yunmo_megatron import Option, Options, Patch, Run, Settings
 from yunmo_megatron.config.lengths import parse_lengths
 from yunmo_patches import APPLY_ROTARY, MEGATRON, MODEL, VALIDATE_ARGS
 
 if TYPE_CHECKING:
+    from megatron.core.transformer import TransformerConfig
     from torch import Tensor
+    from torch.distributed import ProcessGroup
 
 patch = Patch(
     "rotary-variable-seq",
     order=20,
+    provides=["variable-lengths"],
     supports=MEGATRON,
     precedes=MODEL,
     options={
@@ -27,6 +32,14 @@ patch = Patch(
 )
 
 
+@patch.check
+def check_lengths(run: Run, options: Options) -> Iterator[str]:
+    multiple = run.mesh.sequence_multiple
+    for length in () if run.own_script else parse_lengths(options["lengths"]).values():
+        if length % multiple or length > run.args.seq_length:
+            yield f"A sequence of {length} tokens must be a multiple of {multiple} here, and at most --seq-length."
+
+
 @patch.rewrite(
     APPLY_ROTARY,
     "if mla_rotary_interleaved is None:\n    mla_rotary_interleaved = config.multi_latent_attention",
@@ -36,9 +49,9 @@ def fit_table(
     settings: Settings,
     t: Tensor,
     table: Tensor,
-    config: Any,
+    config: TransformerConfig,
     cu_seqlens: Tensor | None,
-    cp_group: Any,
+    cp_group: ProcessGroup,
     longest: int | None,
 ) -> tuple[Tensor, int | None]:
     """Given a longer table, stock fails on plain input, and silently takes the wrong rows on packed input."""
@@ -52,5 +65,5 @@ def fit_table(
 
 
 @patch.after(VALIDATE_ARGS, proof=False)
-def send_shapes_through_the_pipeline(args: Any, settings: Settings) -> None:
+def send_shapes_through_the_pipeline(args: Namespace, settings: Settings) -> None:
     args.variable_seq_lengths |= args.pipeline_model_parallel_size > 1

@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from yunmo_megatron.training.flags import TABLE
+from yunmo_megatron.planning.flags import TABLE
 from yunmo_megatron.training.metrics import read_metrics
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # for the package `tests`

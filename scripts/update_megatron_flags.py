@@ -9,7 +9,7 @@ from importlib import metadata
 
 from megatron.training.arguments import add_megatron_arguments
 
-from yunmo_megatron.training.flags import TABLE, describe_parser, review_of
+from yunmo_megatron.planning.flags import TABLE, describe_parser, review_of
 
 parsed = describe_parser(add_megatron_arguments(ArgumentParser()))
 flags = {flag: {**entry, **review_of(flag)} for flag, entry in parsed.items()}

@@ -11,7 +11,7 @@ import warnings
 
 import torch
 
-os.environ["CUDA_VISIBLE_DEVICES"] = ""  # a fork cannot use CUDA; ranks on the GPU are spawned instead
+os.environ["CUDA_VISIBLE_DEVICES"] = ""  # a fork cannot use CUDA; ranks on the GPU have another parent
 torch.set_num_threads(1)
 # Megatron takes its flags' help from the source of its config classes, and finding a class parses its whole file.
 _find, _find_once = inspect.getsource, functools.cache(inspect.getsource)

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from yunmo_megatron.config.engine import TrainingEngineConfig
+from yunmo_megatron.description import Device
 from yunmo_megatron.registry import Catalog, Handle, Patch, Request, install, resolve
-from yunmo_megatron.registry.patch import Device
 
 
 def visible_device() -> Device:
@@ -24,13 +24,15 @@ def apply(
     model: Mapping[str, Any] | None = None,
     defaults: bool = True,
 ) -> Handle:
-    """Apply patches to this process, all or nothing. Call it before the model is built.
+    """Apply patches to this process, all or nothing. Call it before Megatron parses its flags or builds a model.
+
+    When Megatron then validates its flags, each patch checks them as it does under `yunmo train`.
 
     Args:
         names: Patch names (a string may hold several, with commas), or `Patch` objects.
         engine: A config, or some of its fields. A config's fields that have their default count as unset.
         options: For each patch name, its options.
-        without: Patches to leave off although they would be on.
+        without: Patches to leave off although they would be on, or single changes as `patch.change`.
         model: A recipe's `model` section.
         defaults: False applies only the named patches and what they require.
     """

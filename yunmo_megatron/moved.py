@@ -8,9 +8,14 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 MOVED_MODULES = {
+    "yunmo_megatron.hub.from_config": "yunmo_megatron.model.families",
+    "yunmo_megatron.hub.links": "yunmo_megatron.model.families",
+    "yunmo_megatron.hub.to_config": "yunmo_megatron.model.families",
     "yunmo_megatron.training.checkpoints": "yunmo_megatron.checkpoints.files",
     "yunmo_megatron.training.dataset": "yunmo_megatron.planning.dataset",
     "yunmo_megatron.training.defaults": "yunmo_megatron.planning.defaults",
+    "yunmo_megatron.training.flag_kinds": "yunmo_megatron.planning.review",
+    "yunmo_megatron.training.flags": "yunmo_megatron.planning.flags",
     "yunmo_megatron.training.footprint": "yunmo_megatron.planning.footprint",
     "yunmo_megatron.training.geometry": "yunmo_megatron.model.geometry",
     "yunmo_megatron.training.layout": "yunmo_megatron.planning.layout",
@@ -19,7 +24,7 @@ MOVED_MODULES = {
     "yunmo_megatron.training.resume": "yunmo_megatron.checkpoints.resume",
     "yunmo_megatron.training.traffic": "yunmo_megatron.planning.traffic",
     "yunmo_patches.support": "yunmo_patches.mcore",
-    "yunmo_patches.support.arguments": "yunmo_patches.mcore.arguments",
+    "yunmo_patches.support.arguments": "yunmo_megatron.planning.script",
     "yunmo_patches.support.attention_segments": "yunmo_patches.mcore.attention.segments",
     "yunmo_patches.support.bucket_order": "yunmo_patches.mcore.bucket_order",
     "yunmo_patches.support.context_parallel": "yunmo_patches.mcore.attention.context_parallel",

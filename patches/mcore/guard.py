@@ -1,12 +1,65 @@
-"""Noticing that somebody watches or changes a module's calls, so that a fast path does not go around them."""
+"""Whether a fast path may go round a module: read its weight and add to its gradient, without calling it."""
 
-from typing import Any
+from collections.abc import Iterable
 
 from megatron.core.distributed import DistributedDataParallel
+from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
+from torch import Tensor, nn
+
+from yunmo_megatron import Settings
+from yunmo_patches.mcore.hybrid_spec import ReplicatedLinear
+
+_PLAIN = frozenset({ColumnParallelLinear, RowParallelLinear, ReplicatedLinear, nn.Conv1d, nn.RMSNorm})
+_TE_WRAPPERS = "megatron.core.extensions.transformer_engine"
+_PLAIN_TE = frozenset(
+    {
+        *((_TE_WRAPPERS, name) for name in ("TELinear", "TEColumnParallelLinear", "TERowParallelLinear")),
+        ("transformer_engine.pytorch.module.rmsnorm", "RMSNorm"),
+    }
+)
 
 
-def is_hooked(module: Any) -> bool:
-    """The data-parallel wrapper's hook does not count: it only waits for weights, as `ensure_params_ready` does."""
-    before = [getattr(hook, "__module__", None) for hook in module._forward_pre_hooks.values()]
-    others = module._forward_hooks or module._backward_hooks or module._backward_pre_hooks or "forward" in vars(module)
-    return bool(others) or any(origin != DistributedDataParallel.__module__ for origin in before)
+def why_not_bypass(modules: Iterable[nn.Module], settings: Settings) -> str | None:
+    """The reason why one of these linear layers, norms or convolutions has to be called; None if none has.
+
+    Calling is needed wherever a module does more than the plain operation with its `.weight`.
+    """
+    if settings.run and settings.run.weight_sharding_flags:
+        return "sharded weights"
+    return next(filter(None, map(_why_not_bypass, modules)), None)
+
+
+def is_hooked(module: nn.Module) -> bool:
+    """Whether anyone watches or changes its calls. The data-parallel wrapper's hook only waits for the weights."""
+    if module._forward_hooks or module._backward_hooks or module._backward_pre_hooks or "forward" in vars(module):
+        return True
+    origins = (getattr(hook, "__module__", None) for hook in module._forward_pre_hooks.values())
+    return any(origin != DistributedDataParallel.__module__ for origin in origins)
+
+
+def is_plain(module: nn.Module) -> bool:
+    """Whether its class is a linear layer, norm or convolution of Megatron's, PyTorch's or Transformer Engine's."""
+    kind = type(module)
+    return kind in _PLAIN or (kind.__module__, kind.__name__) in _PLAIN_TE
+
+
+def _why_not_bypass(module: nn.Module) -> str | None:
+    attributes, weight = vars(module), module._parameters.get("weight")  # getattr on a module is slow
+    if not is_plain(module):
+        fused = "layer_norm_weight" in module._parameters
+        return "Transformer Engine's fused norm and linear layer" if fused else f"a {type(module).__name__}"
+    if module._modules:
+        return "adapters"
+    if is_hooked(module):
+        return "hooks"
+    if attributes.get("gtp_remat_size", 1) > 1 or hasattr(weight, "__fsdp_param__"):
+        return "sharded weights"
+    if weight is not None and type(weight) not in (nn.Parameter, Tensor):
+        return "sharded or quantized weights"
+    if type(module).__module__ == _TE_WRAPPERS:
+        config = attributes["config"]
+        if config.fp8 or config.fp4 or attributes.get("te_quant_params") is not None:
+            return "FP8 or FP4"
+        if config.tp_comm_overlap or config.delay_wgrad_compute:
+            return "Transformer Engine's overlap of communication"
+    return None

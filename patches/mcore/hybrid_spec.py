@@ -3,7 +3,10 @@
 Checkpoint keys are those of the stock Transformer Engine stack, so checkpoints move between the two.
 """
 
-from typing import Any
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import torch
 from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
@@ -28,19 +31,31 @@ from megatron.core.transformer.transformer_layer import (
 from torch import Tensor, nn
 
 from yunmo_megatron import ConfigError
+from yunmo_megatron.model.layers import LAYER_KINDS
 
-_LOCAL_SYMBOLS = "K+*-E|/"
+if TYPE_CHECKING:
+    from megatron.core.transformer import TransformerConfig
+    from megatron.training.models.hybrid import HybridModelConfig
 
 
 class ReplicatedLinear(MegatronModule):
     """A linear layer that every tensor-parallel rank holds whole: Transformer Engine's "duplicated" mode."""
 
     def __init__(
-        self, input_size: int, output_size: int, *, config: Any, init_method: Any, bias: bool, **_: Any
+        self,
+        input_size: int,
+        output_size: int,
+        *,
+        config: TransformerConfig,
+        init_method: Callable[[Tensor], object],
+        bias: bool,
+        **_: object,
     ) -> None:
         super().__init__(config)
         if bias:
-            raise ConfigError("KDA's two-stage gates take no bias without Transformer Engine.")
+            raise ConfigError(
+                "KDA's two-stage gates take no bias on our layers. Use --transformer-impl transformer_engine."
+            )
         device = "cpu" if config.use_cpu_initialization else torch.cuda.current_device()
         self.weight = nn.Parameter(torch.empty(output_size, input_size, dtype=config.params_dtype, device=device))
         if config.perform_initialization:
@@ -51,20 +66,13 @@ class ReplicatedLinear(MegatronModule):
         return nn.functional.linear(x, self.weight), None
 
 
-def local_hybrid_spec(model_config: Any) -> ModuleSpec:
+def local_hybrid_spec(model_config: HybridModelConfig) -> ModuleSpec:
     config, pattern = model_config.transformer, model_config.hybrid_layer_pattern or ""
-    if unknown := sorted(set(pattern) - set(_LOCAL_SYMBOLS)):
-        raise ConfigError(
-            f"Layer '{unknown[0]}' of --hybrid-layer-pattern needs Transformer Engine. Without it there are "
-            "K (KDA), + (MLA), * (attention), - (MLP) and E (experts)."
-        )
-    if "*" in pattern and config.multi_latent_attention and model_config.position_embedding_type == "rope":
-        raise ConfigError(
-            "Megatron gives * layers no rotary embedding in a model that also has + layers. Use one kind of "
-            "attention, or say --position-embedding-type none."
-        )
+    unserved = (LAYER_KINDS[symbol] for symbol in pattern if symbol in LAYER_KINDS and LAYER_KINDS[symbol].needs_te)
+    if kind := next(unserved, None):  # a config that was built without flags has had no check
+        raise ConfigError(f"{kind.name} layers need Transformer Engine's layers, and this config asks for local ones.")
 
-    def local(**arguments: Any) -> TransformerLayerSubmodules:
+    def local(**arguments: object) -> TransformerLayerSubmodules:
         return get_gpt_layer_local_submodules(
             normalization=config.normalization, qk_layernorm=config.qk_layernorm, **arguments
         )
@@ -81,7 +89,7 @@ def local_hybrid_spec(model_config: Any) -> ModuleSpec:
         )
         return ModuleSpec(module=TransformerLayer, submodules=submodules)
 
-    def feed_forward(layer: type, mlp: Any, **keys: str) -> ModuleSpec:
+    def feed_forward(layer: type, mlp: object, **keys: str) -> ModuleSpec:
         submodules = TransformerLayerSubmodules(
             pre_mlp_layernorm=norm,
             mlp=mlp,

@@ -1,72 +1,162 @@
-"""Megatron's KDA mixer as a `KdaLayer`, with its tensor-parallel communication done once, outside."""
+"""Megatron's KDA layer on `KdaLayer`: which path a call takes, and the tensor-parallel communication around it."""
 
-from collections.abc import Callable, Mapping
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+from megatron.core.ssm.gated_delta_net.kda import KimiDeltaAttention
 from megatron.core.tensor_parallel import mappings
 from megatron.core.utils import ensure_params_ready
-from torch import Tensor
+from torch import Tensor, nn
 
-from yunmo_megatron import ConfigError
+from yunmo_megatron import ConfigError, Settings
+from yunmo_megatron.kda import context_parallel
 from yunmo_megatron.kda.layer import KdaLayer, KdaWeights
-from yunmo_megatron.sequence import Documents
-from yunmo_patches.mcore.memory.segment_call import take_turn
+from yunmo_megatron.kda.runtime import segment_tokens_of
+from yunmo_megatron.sequence import Documents, Segment, plan_segments
+from yunmo_patches.mcore.guard import why_not_bypass
+from yunmo_patches.mcore.memory.segment_call import SegmentCall, Segmenter
 from yunmo_patches.mcore.packing import documents_of
 
 Compute = Callable[[KdaLayer, Tensor, Documents | None], Tensor]
+"""From the layer, its `[b, s, hidden]` input and the documents, to this tensor-parallel rank's share of the output."""
 
 
-def obstacle(mixer: Any) -> str | None:
-    """What `KdaLayer` lacks to compute this mixer, if anything."""
+@dataclass
+class KdaPath:
+    """A way to compute a KDA layer, which a patch offers through its `settings`."""
+
+    settings: Settings
+
+    def choose(self, mixer: KimiDeltaAttention, call: SegmentCall | None) -> Compute | None:
+        """How this path computes the call; None leaves it to the next path, and at last to Megatron's own code."""
+        raise NotImplementedError
+
+
+class AcrossRanks(KdaPath):
+    """Context parallelism."""
+
+    def choose(self, mixer: KimiDeltaAttention, call: SegmentCall | None) -> Compute | None:
+        group, mode = mixer.pg_collection.cp, self.settings.options["kda_mode"]
+        if group.size() == 1:
+            return None
+        self.settings.mark_fired("spread_kda")
+        if reason := why_not_kda_layer(mixer, self.settings):
+            if mode == "chunkwise":
+                raise ConfigError(f"Chunk-wise KDA cannot serve a layer with {reason}. Set ulysses.kda_mode=headwise.")
+            self.settings.note(f"KDA through Megatron's own all-to-all ({reason})")
+            return None
+        return lambda layer, x, documents: getattr(context_parallel, mode)(layer, x, group, documents)
+
+
+class BySegments(KdaPath, Segmenter):
+    """The whole layer, one segment of the sequence at a time."""
+
+    def why_not(self, mixer: KimiDeltaAttention) -> str | None:
+        """The reason why only the delta rule goes by segments, and not the rest of the layer."""
+        if not self.settings.options["whole_layer"]:
+            return "as set"
+        return "context parallelism" if mixer.pg_collection.cp.size() > 1 else why_not_kda_layer(mixer, self.settings)
+
+    def segments(self, mixer: nn.Module, documents: Documents | None, tokens: int) -> list[Segment]:
+        if not isinstance(mixer, KimiDeltaAttention) or not segment_tokens_of(mixer) or self.why_not(mixer):
+            return []
+        gathered = tokens * (mixer.tp_group.size() if mixer.config.sequence_parallel else 1)
+        return plan_segments((documents or Documents((0, gathered))).bounds, segment_tokens_of(mixer))
+
+    def choose(self, mixer: KimiDeltaAttention, call: SegmentCall | None) -> Compute | None:
+        size = segment_tokens_of(mixer)
+        if reason := self.why_not(mixer):
+            self.settings.note(f"delta rule only ({reason})")
+        if reason or not size:
+            return None
+        self.settings.mark_fired("segment_whole_layer")
+        return partial(_one_segment, call) if call else lambda layer, x, docs: layer.by_segments(x, size, docs)
+
+
+class WithoutCopies(KdaPath):
+    """The whole sequence at once, with no copies between the projections and the kernels."""
+
+    def choose(self, mixer: KimiDeltaAttention, call: SegmentCall | None) -> Compute | None:
+        if mixer.pg_collection.cp.size() > 1:
+            return None
+        fuses = mixer.config.gradient_accumulation_fusion
+        if reason := why_not_kda_layer(mixer, self.settings) if fuses else "no gradient-accumulation fusion":
+            self.settings.mark_idle("kda_without_copies", reason)
+            return None
+        self.settings.mark_fired("kda_without_copies")
+        return KdaLayer.__call__
+
+
+def forward(
+    original: Callable[..., Any],
+    settings: Settings,
+    mixer: KimiDeltaAttention,
+    hidden: Tensor,
+    args: tuple[object, ...],
+    kwargs: dict[str, Any],
+) -> tuple[Tensor, Tensor | None]:
+    """`mixer.forward(hidden, *args, **kwargs)` on the first of the offered paths that takes it."""
+    call = kwargs.pop(SegmentCall.KEYWORD, None)
+    paths = (path for kind in (AcrossRanks, BySegments, WithoutCopies) for path in settings.offered(kind))
+    compute = next(filter(None, (path.choose(mixer, call) for path in paths)), None)
+    if compute is None:
+        return original(mixer, hidden, *args, **kwargs)
+    named = dict(zip(("attention_mask", "inference_context", "packed_seq_params"), args, strict=False)) | kwargs
+    if named.get("inference_context") is not None:
+        raise NotImplementedError("Megatron's KDA layer does not support inference.")
+    return _run(mixer, hidden, documents_of(named.get("packed_seq_params")), compute), None
+
+
+def why_not_kda_layer(mixer: KimiDeltaAttention, settings: Settings) -> str | None:
+    """What this mixer has that `KdaLayer` cannot compute, if anything."""
     config = mixer.config
     for present, name in (
         (mixer.bias or mixer.conv_bias, "biases"),
         (not mixer.use_qk_l2norm, "unnormalized queries and keys"),
-        (mixer.activation not in ("silu", "swish"), "an activation other than SiLU (use --swiglu)"),
+        (mixer.activation not in ("silu", "swish"), "an activation other than SiLU"),
         (config.normalization != "RMSNorm" or config.layernorm_zero_centered_gamma, "a norm other than plain RMSNorm"),
-        (config.fp8 or config.fp4, "FP8 or FP4"),
         (mixer.recompute_gdn or mixer.recompute_norm_out, "selective recompute"),
     ):
         if present:
             return name
-    return None
+    return why_not_bypass(mixer.children(), settings)
 
 
-def obstacle_to_segments(mixer: Any, options: Mapping[str, Any]) -> str | None:
-    """Why, under these options of `kda-serial`, only the delta rule can go by segments, if so."""
-    if not options["whole_layer"]:
-        return "as set"
-    return "context parallelism" if mixer.pg_collection.cp.size() > 1 else obstacle(mixer)
-
-
-def by_segments(mixer: Any, layer: KdaLayer, x: Tensor, documents: Documents | None) -> Tensor:
-    """All of `x` segment by segment, unless it is one segment already."""
-    turn = take_turn(mixer, documents)
-    if turn is None:
-        return layer.by_segments(x, mixer._yunmo_kda_training_engine["segment_size"], documents)
-    out, turn.handed_on = layer.one_segment(x, turn.whole, turn.segment, turn.carried)
+def _one_segment(call: SegmentCall, layer: KdaLayer, x: Tensor, documents: Documents | None) -> Tensor:
+    call.accept(documents)
+    out, call.handed_on = layer.one_segment(x, call.whole, call.segment, call.carried)
     return out
 
 
-def run_mixer(mixer: Any, hidden: Tensor, args: Any, kwargs: dict[str, Any], compute: Compute) -> tuple[Tensor, None]:
-    """In place of `mixer.forward(hidden, *args, **kwargs)`, with `hidden` as `[s, b, width]`."""
-    if reason := obstacle(mixer):
-        raise ConfigError(f"This KDA layer has {reason}, which only Megatron's own forward pass supports.")
-    options = dict(zip(("attention_mask", "inference_context", "packed_seq_params"), args, strict=False)) | kwargs
-    if options.get("inference_context") is not None:
-        raise NotImplementedError("Megatron's KDA layer does not support inference.")
+def _run(mixer: KimiDeltaAttention, hidden: Tensor, documents: Documents | None, compute: Compute) -> Tensor:
+    """`[s, b, hidden]` to the same, with the tensor-parallel communication done once, around the whole layer."""
     group, scattered = mixer.tp_group, mixer.config.sequence_parallel
     ensure_params_ready(mixer.parameters())  # the sub-modules' hooks, which would wait for these, do not run
+    layer = _as_kda_layer(mixer)
+    if scattered:
+        hidden = mappings.gather_from_sequence_parallel_region(hidden, tensor_parallel_output_grad=True, group=group)
+    elif group.size() > 1:
+        hidden = mappings.copy_to_tensor_model_parallel_region(hidden, group)
+    out = compute(layer, hidden.transpose(0, 1).contiguous(), documents).transpose(0, 1).contiguous()
+    if scattered:
+        return mappings.reduce_scatter_to_sequence_parallel_region(out, group)
+    return mappings.reduce_from_tensor_model_parallel_region(out, group) if group.size() > 1 else out
 
-    def replicated(name: str) -> Tensor:
-        weight = getattr(mixer, name).weight
-        if scattered or group.size() == 1:  # Megatron sums the ranks' shares of such a gradient itself
+
+def _as_kda_layer(mixer: KimiDeltaAttention) -> KdaLayer:
+    def replicated(weight: Tensor) -> Tensor:
+        if mixer.config.sequence_parallel or mixer.tp_group.size() == 1:  # Megatron then sums the gradient itself
             return weight
-        return mappings.copy_to_tensor_model_parallel_region(weight, group)
+        return mappings.copy_to_tensor_model_parallel_region(weight, mixer.tp_group)
 
-    stages: list[Any] = []
+    gates: list[Tensor] = []
     if mixer.two_stage_gates:
-        stages = [replicated("f_a_proj"), mixer.f_b_proj.weight, replicated("g_a_proj"), mixer.g_b_proj.weight]
+        gates = [replicated(mixer.f_a_proj.weight), mixer.f_b_proj.weight]
+        gates += [replicated(mixer.g_a_proj.weight), mixer.g_b_proj.weight]
     weights = KdaWeights(
         mixer.in_proj.weight,
         mixer.beta_proj.weight,
@@ -75,21 +165,12 @@ def run_mixer(mixer: Any, hidden: Tensor, args: Any, kwargs: dict[str, Any], com
         mixer.dt_bias,
         mixer.out_norm.weight,
         mixer.out_proj.weight,
-        *stages,
+        *gates,
     )
-    layer = KdaLayer(
+    return KdaLayer(
         weights=weights,
         norm_eps=mixer.config.layernorm_epsilon,
         safe_gate=mixer.config.kda_safe_gate,
         lower_bound=mixer.config.kda_lower_bound,
         kernel=mixer.gated_delta_rule,
     )
-    if scattered:
-        hidden = mappings.gather_from_sequence_parallel_region(hidden, tensor_parallel_output_grad=True, group=group)
-    elif group.size() > 1:
-        hidden = mappings.copy_to_tensor_model_parallel_region(hidden, group)
-    out = compute(layer, hidden.transpose(0, 1).contiguous(), documents_of(options.get("packed_seq_params")))
-    out = out.transpose(0, 1).contiguous()
-    if scattered:
-        return mappings.reduce_scatter_to_sequence_parallel_region(out, group), None
-    return mappings.reduce_from_tensor_model_parallel_region(out, group) if group.size() > 1 else out, None

@@ -1,28 +1,30 @@
 """The language-model loss on Megatron's vocabulary-parallel output layer."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import torch
-from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
+from megatron.core.models.common.language_module.language_module import LanguageModule
+from megatron.core.tensor_parallel import ColumnParallelLinear, gather_from_sequence_parallel_region
 from megatron.core.utils import ensure_params_ready
 from megatron.training import global_vars
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from yunmo_megatron import Settings
 from yunmo_megatron.memory import linear_cross_entropy
 from yunmo_megatron.memory.cross_entropy import hopper_obstacle
+from yunmo_patches.mcore.guard import why_not_bypass
 
 
-def real_vocab_size(model: Any) -> int:
-    """The model knows only the padded size. One built outside `pretrain()` is taken to have no padding."""
+def real_vocab_size(model: LanguageModule) -> int:
+    """The vocabulary without its padding. A model that was built outside `pretrain()` is taken to have none."""
     args, tokenizer = global_vars._GLOBAL_ARGS, global_vars._GLOBAL_TOKENIZER
     sizes = [getattr(args, "vocab_size", None), getattr(tokenizer, "vocab_size", None)]
     return min(model.vocab_size, max(filter(None, sizes), default=model.vocab_size))
 
 
-def mask_padded_logits(model: Any, logits: Tensor) -> Tensor:
-    """`logits` is this rank's `[s, b, rows]`."""
+def mask_padded_logits(model: LanguageModule, logits: Tensor) -> Tensor:
+    """This rank's `[s, b, rows]` logits, with minus infinity in the rows that only pad the vocabulary."""
     rows = logits.shape[-1]
     real_rows = real_vocab_size(model) - (0 if rows == model.vocab_size else model.tp_group.rank() * rows)
     if real_rows >= rows:
@@ -30,7 +32,17 @@ def mask_padded_logits(model: Any, logits: Tensor) -> Tensor:
     return logits.masked_fill(torch.arange(rows, device=logits.device) >= real_rows, -torch.inf)
 
 
-def _backend(settings: Settings, weight: Tensor, group: Any) -> str:
+def why_not_fused(model: LanguageModule, settings: Settings) -> str | None:
+    """Why the output layer has to be called and to give its logits whole, if so."""
+    output_layer = getattr(model, "output_layer", None)
+    if output_layer is None:  # an earlier pipeline stage
+        return None
+    if output_layer.output_dtype not in (None, model.config.params_dtype):
+        return "--output-logit-dtype"
+    return why_not_bypass([output_layer], settings)
+
+
+def _backend(settings: Settings, weight: Tensor, group: ProcessGroup) -> str:
     backend = settings.engine.cross_entropy_backend if weight.is_cuda else "pytorch"
     if backend != "liger" or not settings.options["softmax_in_product"]:
         return backend
@@ -40,23 +52,23 @@ def _backend(settings: Settings, weight: Tensor, group: Any) -> str:
 
 
 def fused_loss(
-    model: Any,
+    model: LanguageModule,
     settings: Settings,
     *,
     hidden_states: Tensor,
-    output_layer: Any,
+    output_layer: ColumnParallelLinear,
     output_weight: Tensor | None,
     labels: Tensor,
-    context: Any,
+    context: object,
     scale_logits: Callable[[Tensor], Tensor],
-    **_: Any,
+    **_: object,
 ) -> Tensor:
     """An `output_processor`: `[s, b, width]` to the `[b, s]` losses.
 
     A script whose loss is `(losses * w).sum()`, times any number, saves a matrix product by calling the model
     with `output_processor_context={"token_weights": w}`.
     """
-    settings.mark_fired()
+    settings.mark_fired("chunked_cross_entropy")
     weight = output_layer.weight if output_weight is None else output_weight
     ensure_params_ready([weight])
     group, scattered = output_layer.tp_group, output_layer.sequence_parallel

@@ -1,13 +1,16 @@
 """Reading document edges from Megatron's `PackedSeqParams`."""
 
-from typing import Any
+from megatron.core.packed_seq_params import PackedSeqParams
 
 from yunmo_megatron import ConfigError
 from yunmo_megatron.sequence import Documents
 
 
-def documents_of(packed: Any) -> Documents | None:
-    """Padding at a document's end counts as part of it: it comes last, so no real token can see it."""
+def documents_of(packed: PackedSeqParams | None) -> Documents | None:
+    """The documents of a packed batch; None for any other.
+
+    Padding at a document's end counts as part of it: it comes last, so no real token can see it.
+    """
     if packed is None or packed.qkv_format != "thd":
         return None
     if packed.local_cp_size is not None:

@@ -11,7 +11,7 @@ from yunmo_megatron import ConfigError
 from yunmo_megatron.cli import main
 from yunmo_megatron.config.parsing import load_yaml
 from yunmo_megatron.config.recipe import built_in_recipes, load_recipe
-from yunmo_megatron.training.flags import TABLE, Review, describe_parser
+from yunmo_megatron.planning.flags import TABLE, Review, describe_parser
 
 CLEAN = """\
 extends: tiny

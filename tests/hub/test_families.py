@@ -10,7 +10,7 @@ from yunmo_megatron.config import ModelGeometry
 from yunmo_megatron.hub.model_files import TensorFiles
 from yunmo_megatron.hub.weights import export_weights, import_weights
 from yunmo_megatron.model.families import FAMILIES, config_of, family_of, sections_of
-from yunmo_megatron.training.flags import all_values
+from yunmo_megatron.planning.flags import all_values
 
 
 def sections(name):

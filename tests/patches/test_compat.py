@@ -123,10 +123,10 @@ def test_a_bucket_that_does_not_fill_holds_no_other_back():
 def fuse_weight_gradients(repair=None):
     """As `fused-ops` does on a GPU."""
     from yunmo_megatron import Patch, apply
+    from yunmo_patches.fused_ops.weight_gradients import fused_weight_gradients
 
     fusing = Patch("fusing", "Adds weight gradients straight to the buffer")
-    importers = ["megatron.core.tensor_parallel.layers"]
-    fusing.alias("fused_weight_gradient_mlp_cuda", "yunmo_patches.mcore.platform.weight_gradient", importers=importers)
+    fusing.setup(fused_weight_gradients)
     apply([fusing], defaults=False)
     if repair:
         take_out(repair)

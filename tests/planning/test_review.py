@@ -9,8 +9,8 @@ import pytest
 
 from tests.ranks import in_a_process
 from yunmo_megatron.config.recipe import built_in_recipes, command_line_recipe, load_recipe
+from yunmo_megatron.planning.flags import TABLE, BearsOn, Review, Status, normalize, review_of
 from yunmo_megatron.planning.review import Findings, bears_on, review_flags, te_flags
-from yunmo_megatron.training.flags import TABLE, BearsOn, Review, Status, normalize, review_of
 from yunmo_megatron.training.plan import make_plan
 
 LINES = json.loads(TABLE.read_text())["flags"]

@@ -7,11 +7,11 @@ from typing import Any
 
 from yunmo_megatron.checkpoints.files import checkpoint_path, latest_checkpoint, read_manifest, step_of
 from yunmo_megatron.errors import ConfigError
+from yunmo_megatron.planning.flags import BearsOn, default_of
 from yunmo_megatron.planning.plan import Plan
+from yunmo_megatron.planning.review import bears_on
 from yunmo_megatron.registry import Catalog
 from yunmo_megatron.registry.manifest import differences
-from yunmo_megatron.training.flag_kinds import Kind, kind_of_flag
-from yunmo_megatron.training.flags import default_of
 
 _LENGTHS = "train-iters", "train-samples"
 _ONCE = "finetune", "no-load-optim", "no-load-rng", "ckpt-step", "override-ckpt-iteration", "dsa-reset-indexer-on-load"
@@ -19,6 +19,8 @@ _ONCE = "finetune", "no-load-optim", "no-load-rng", "ckpt-step", "override-ckpt-
 
 @dataclass(frozen=True)
 class Start:
+    """The checkpoint that a run starts from, if any, and its manifest, if it has one."""
+
     checkpoint: Path | None = None
     manifest: dict[str, Any] | None = None
     weights_only: bool = False
@@ -29,7 +31,7 @@ class Start:
 
 
 def choose_start(plan: Plan) -> Start:
-    """`--save`'s own latest checkpoint; else `--load`'s; else none. Sets Megatron's flags to match."""
+    """The latest checkpoint in `--save`; else that in `--load`; else none. Sets Megatron's flags to match."""
     flags = plan.flags
     save, load, pretrained = (Path(flags[f]) if f in flags else None for f in ("save", "load", "pretrained-checkpoint"))
     checkpoint = latest_checkpoint(save) if save else None
@@ -65,7 +67,10 @@ def choose_start(plan: Plan) -> Start:
 
 
 def _drop_spent_flags(plan: Plan, checkpoint: Path, loads_elsewhere: bool) -> None:
-    """A flag about loading applies once. It is spent if the run that saved `checkpoint` had it, or it is `--load`'s."""
+    """Drop flags such as `--finetune` on a restart: they apply to the first load alone.
+
+    A flag has been applied if the run that saved `checkpoint` had it, or if it was meant for `--load`'s checkpoint.
+    """
     given = [flag for flag in _ONCE if flag in plan.flags]
     manifest = read_manifest(checkpoint) if given else None
     spent = [
@@ -86,9 +91,9 @@ def check_resume(plan: Plan, start: Start, manifest: Mapping[str, Any], allowed:
         if start.checkpoint:
             plan.notes.append("It has no manifest, so only Megatron's own checks apply.")
         return
-    flags, catalog = plan.final_flags, Catalog.installed()
+    flags, catalog = plan.final_flags, plan.catalog
     keeps_optimizer = not start.weights_only and "no-load-optim" not in flags
-    refused, waved = {}, {name.lstrip("-").replace("_", "-") for name in allowed}
+    refused, permitted = {}, {name.lstrip("-").replace("_", "-") for name in allowed}
     for key, (old, new) in _changes(start.manifest, manifest, catalog).items():
         kind, name = _kind(key, plan, catalog), key.removeprefix("megatron.").removeprefix("patches.")
         if key == "megatron.use-distributed-optimizer" and keeps_optimizer:
@@ -96,10 +101,8 @@ def check_resume(plan: Plan, start: Start, manifest: Mapping[str, Any], allowed:
                 "--use-distributed-optimizer changes how the optimizer's state is stored, and was "
                 f"{'not ' * (old == 'absent')}set for {start.checkpoint}. Set it as it was, or add --no-load-optim."
             )
-        if (kind == "model" or (kind == "training" and keeps_optimizer)) and not waved & {
-            "all",
-            name.replace("_", "-"),
-        }:
+        changes_maths = kind == "model" or (kind == "training" and keeps_optimizer)
+        if changes_maths and not permitted & {"all", name.replace("_", "-")}:
             refused[name] = f"  - {name}: was {old}, now {new}"
         elif not start.weights_only or kind == "model":
             plan.notes.append(f"Changed since the checkpoint: {name}, from {old} to {new}.")
@@ -119,9 +122,10 @@ def _changes(old: Mapping[str, Any], new: Mapping[str, Any], catalog: Catalog) -
     flags = {*old["megatron"], *new["megatron"]}
 
     def comparable(manifest: Mapping[str, Any]) -> dict[str, Any]:
-        own = {flag: manifest["megatron"].get(flag, default_of(flag)) for flag in flags}
+        values = {flag: manifest["megatron"].get(flag, default_of(flag)) for flag in flags}
         sections = {key: manifest[key] for key in ("patches", "engine", "model", "packages")}
-        return sections | {"megatron": {flag: value for flag, value in own.items() if value is not None}}
+        sections["layers"] = manifest.get("layers", "local")
+        return sections | {"megatron": {flag: value for flag, value in values.items() if value is not None}}
 
     changes = differences(comparable(old), comparable(new))
     for patch in (patch for patch in catalog if f"patches.{patch.name}" in changes):
@@ -130,7 +134,7 @@ def _changes(old: Mapping[str, Any], new: Mapping[str, Any], catalog: Catalog) -
                 changes.pop(f"megatron.{flag}", None)
         else:  # it only executes, but one of its options may change the maths
             defaults = {key: option.default for key, option in patch.options.items() if option.changes_maths}
-            sides = ({key: own["patches"].get(patch.name, defaults).get(key) for key in defaults} for own in (old, new))
+            sides = ({key: m["patches"].get(patch.name, defaults).get(key) for key in defaults} for m in (old, new))
             changes |= {f"patches.{patch.name}.{key}": pair for key, pair in differences(*sides).items()}
     if (
         old.get("tokenizer")
@@ -141,7 +145,7 @@ def _changes(old: Mapping[str, Any], new: Mapping[str, Any], catalog: Catalog) -
     return changes
 
 
-def _kind(key: str, plan: Plan, catalog: Catalog) -> Kind:
+def _kind(key: str, plan: Plan, catalog: Catalog) -> BearsOn:
     section, _, name = key.partition(".")
     if section == "megatron":
         if name in ("data-path", "train-data-path") and not plan.has_data_source:
@@ -152,7 +156,7 @@ def _kind(key: str, plan: Plan, catalog: Catalog) -> Kind:
             constant = flags.get("lr-decay-style") == "constant" and "lr-warmup-fraction" not in flags
             steady = flags.get("weight-decay-incr-style", "constant") == "constant"
             return "execution" if (fixed or constant) and steady else "training"
-        return kind_of_flag(name)
+        return bears_on(name)
     if section == "patches":
         patch_name, _, option = name.partition(".")
         patch = catalog.patches.get(patch_name)

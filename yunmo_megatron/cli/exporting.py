@@ -15,11 +15,11 @@ from yunmo_megatron.errors import ConfigError
 from yunmo_megatron.hub.weights import export_weights
 from yunmo_megatron.model.families import config_of
 from yunmo_megatron.model.geometry import Geometry
+from yunmo_megatron.planning.flags import all_values, default_of, to_namespace
 from yunmo_megatron.planning.plan import manifest_of_recipe
+from yunmo_megatron.planning.review import bears_on
 from yunmo_megatron.registry import Catalog
 from yunmo_megatron.registry.catalog import OUR_DISTRIBUTION
-from yunmo_megatron.training.flag_kinds import kind_of_flag
-from yunmo_megatron.training.flags import all_values, default_of, to_namespace
 
 _SPECIAL_TOKENS = "bos_token_id", "eos_token_id", "pad_token_id"
 
@@ -101,5 +101,5 @@ def _config_arguments(manifest: dict[str, Any], tokenizer: Tokenizer | None) -> 
         "vocab-size": geometry.vocabulary or (tokenizer and tokenizer.record()["vocab_size"]),
         "max-position-embeddings": flags.get("max-position-embeddings", flags["seq-length"]),
     }
-    shaping = [flag for flag, value in flags.items() if kind_of_flag(flag) == "model" and value != default_of(flag)]
+    shaping = [flag for flag, value in flags.items() if bears_on(flag) == "model" and value != default_of(flag)]
     return config_of(all_values(flags) | derived, manifest["model"], shaping)

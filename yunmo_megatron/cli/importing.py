@@ -18,8 +18,9 @@ from yunmo_megatron.hub.model_files import TensorFiles, fetch, read_config
 from yunmo_megatron.hub.weights import import_weights
 from yunmo_megatron.model.families import sections_of
 from yunmo_megatron.model.geometry import Geometry
+from yunmo_megatron.model.totals import count_parameters
+from yunmo_megatron.planning.flags import to_namespace
 from yunmo_megatron.planning.plan import manifest_of_recipe
-from yunmo_megatron.training.flags import to_namespace
 
 _TOKENIZER_FILES = "tokenizer.json", "tokenizer.model", "vocab.json", "tiktoken.model"
 _MAX_CPU_PARAMETERS = 200_000_000
@@ -49,7 +50,7 @@ def import_hf(args: Namespace) -> None:
         record = _copy_tokenizer(source, folder / "tokenizer")
         if record:
             flags |= {"tokenizer-type": "HuggingFaceTokenizer", "tokenizer-model": "{recipe_dir}/tokenizer"}
-        parameters = Geometry.of(to_namespace(flags), ModelGeometry(**model)).parameters
+        parameters = count_parameters(Geometry.of(to_namespace(flags), ModelGeometry(**model)))
         patches = {"cpu": "auto"} if parameters <= _MAX_CPU_PARAMETERS else {}
         recipe = {"format": RECIPE_FORMAT, "patches": patches, "model": model, "megatron": flags}
         (folder / "recipe.yaml").write_text(yaml.safe_dump(recipe, sort_keys=False))

@@ -1,19 +1,22 @@
-"""`patches`, `explain` and `doctor`."""
+"""The commands `yunmo patches`, `explain` and `doctor`."""
 
 import json
 import platform
 import warnings
 from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from rich.table import Table
 
+from yunmo_megatron.api import apply
+from yunmo_megatron.cli.upstream import missing_upstream_names
 from yunmo_megatron.config import TrainingEngineConfig
 from yunmo_megatron.registry import Catalog, Patch, check
 from yunmo_megatron.registry.install import slot_of
 from yunmo_megatron.registry.manifest import PACKAGES, package_versions
+from yunmo_megatron.registry.optional import hide_broken
 from yunmo_megatron.registry.rewrite import source_diff
 from yunmo_megatron.training import hooks
 from yunmo_megatron.training.display import make_console
@@ -37,7 +40,8 @@ def describe(patch: Patch) -> dict[str, Any]:
         "conflicts": list(patch.conflicts),
         "order": patch.order,
         "supports": dict(patch.supports),
-        "options": {name: {"default": own.default, "summary": own.summary} for name, own in patch.options.items()},
+        "options": {name: {"default": o.default, "summary": o.summary} for name, o in patch.options.items()},
+        "changes": patch.change_names,
     }
 
 
@@ -75,11 +79,13 @@ def explain(args: Namespace) -> int:
         choices = f" One of {', '.join(option.choices)}." if option.choices else ""
         flags = f" Also {' and '.join(f'--{flag}' for flag in option.flags)}." if option.flags else ""
         print(f"  {name} = {json.dumps(option.default)}\n      {option.summary}.{choices}{flags}")
-    print("\nTargets:")
+    print(f"\nChanges (--no-patch {patch.name}.NAME leaves one out):")
     for alias in patch.aliases:
-        print(f"  alias    {alias.name} -> {alias.source}")
+        print(f"  alias    {alias.change_name}: {alias.name} -> {alias.source}")
+    for setup in patch.setups:
+        print(f"  setup    {setup.__name__}")
     for change in patch.changes:
-        print(f"  {change.kind:8} {change.target}", flush=True)
+        print(f"  {change.kind:8} {'' if change.kind == 'use' else f'{change.name}: '}{change.target}", flush=True)
     rewrites = [change for change in patch.changes if change.kind == "rewrite"]
     if not rewrites:
         return 0
@@ -104,7 +110,11 @@ def doctor(args: Namespace) -> int:
             card = torch.cuda.get_device_properties(index)
             print(f"GPU {index}: {card.name}, {card.total_memory / 2**30:.0f} GiB, sm{card.major}{card.minor}")
         print("" if torch.cuda.device_count() else "No GPU is visible; the tiny recipes run on CPU.\n", flush=True)
+        for warning in hide_broken(module for patch in catalog for module in patch.optional_imports):
+            print(warning)
         problems = {patch.name: check(patch) for patch in (*catalog, *hooks.PATCHES)}
+        with apply("compat", defaults=False) if not problems["compat"] else nullcontext():
+            problems["imports"] = missing_upstream_names()
     problems |= {name: [f"does not load: {reason}"] for name, reason in catalog.broken.items()}
     for name, found in problems.items():
         print(f"{name}: {'FAILS' if found else 'ok'}", *(f"  - {problem}" for problem in found), sep="\n")

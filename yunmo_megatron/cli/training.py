@@ -1,4 +1,4 @@
-"""`train`, `run` and `tune`."""
+"""The commands `yunmo train`, `run` and `tune`."""
 
 import os
 from argparse import Namespace
@@ -8,11 +8,11 @@ from dataclasses import replace
 from yunmo_megatron.api import visible_device
 from yunmo_megatron.config.recipe import Recipe, command_line_recipe, load_recipe
 from yunmo_megatron.errors import ConfigError
-from yunmo_megatron.planning.defaults import check_plan
-from yunmo_megatron.planning.plan import Plan, make_plan, own_flags
+from yunmo_megatron.planning.flags import refuse_hinted
+from yunmo_megatron.planning.options import own_flags
+from yunmo_megatron.planning.plan import Plan, make_plan
 from yunmo_megatron.registry import Catalog
 from yunmo_megatron.training import launch
-from yunmo_megatron.training.flags import refuse_hinted
 from yunmo_megatron.training.meeting import world_size
 from yunmo_megatron.training.tuning import keep_tuned
 
@@ -27,7 +27,7 @@ def training_plan(layers: list[Recipe]) -> Plan:
     graphs = any("cuda-graph-impl" in layer.megatron for layer in layers)
     if not graphs and "PYTORCH_ALLOC_CONF" not in os.environ:
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
-    return make_plan(layers, visible_device, lambda plan: check_plan(plan, world_size()))
+    return make_plan(layers, visible_device, lambda plan: plan.check(world_size()))
 
 
 def launch_options(args: Namespace) -> launch.LaunchOptions:
@@ -43,11 +43,8 @@ def train(args: Namespace) -> int:
 
 def run(args: Namespace) -> int:
     """Flags that only a patch knows are taken out of the script's arguments, since its parser would refuse them."""
-    ours, arguments, words = (
-        {f"--{flag}" for patch in Catalog.installed() for flag in own_flags(patch)},
-        [],
-        iter(args.arguments),
-    )
+    ours = {f"--{flag}" for patch in Catalog.installed() for flag in own_flags(patch)}
+    arguments, words = [], iter(args.arguments)
     for word in words:
         if word.startswith("--tp-"):
             refuse_hinted(word[2:].partition("=")[0])

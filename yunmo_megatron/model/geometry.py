@@ -1,45 +1,59 @@
-"""A model's layers, sizes and work, read from Megatron's flags without building it."""
+"""A model's layers and sizes, read from Megatron's flags without building the model."""
 
 from __future__ import annotations
 
+import ast
 from argparse import Namespace
 from dataclasses import dataclass
 
 from yunmo_megatron.config import ModelGeometry
 from yunmo_megatron.errors import ConfigError
 
+MAX_LAYERS = 10_000
+
 
 @dataclass(frozen=True, kw_only=True)
 class Geometry:
+    """Widths are in channels. Sizes that only one kind of layer has are read from `args`."""
+
     args: Namespace
     model: ModelGeometry
     layers: str
-    """A symbol for each block, as in a hybrid pattern; a GPT layer is two blocks."""
+    """A symbol for each layer, as in `--hybrid-layer-pattern`. A GPT layer is two: its attention, and its MLP."""
+    mtp_layers: str
+    """The same for the layers of multi-token prediction, all depths together."""
+    mtp_depth: int
     hybrid: bool
     hidden: int
     heads: int
     groups: int
+    """Key-value heads."""
     head_width: int
     ffn: int
     expert_ffn: int
     vocabulary: int
+    """0 if only the tokenizer knows."""
 
     @classmethod
     def of(cls, args: Namespace, model: ModelGeometry) -> Geometry:
-        """`args` may be from before Megatron's validation or after it."""
-        pattern = args.hybrid_layer_pattern
-        required = ["hidden-size", "num-attention-heads", "seq-length", *([] if pattern else ["num-layers"])]
-        for flag in [*required, "micro-batch-size"]:
-            if (getattr(args, flag.replace("-", "_")) or 0) < 1:
-                raise ConfigError(
-                    f"--{flag} must be set, and positive. To start from a whole model, use --recipe tiny."
-                )
+        """From Megatron's parsed flags, before or after its validation, and a recipe's `model` section."""
+        pattern = args.hybrid_layer_pattern or getattr(args, "hybrid_override_pattern", None) or ""
+        main_pattern, *mtp_patterns = pattern.split("/")
+        layer_count = len(main_pattern) if pattern else args.num_layers or args.encoder_num_layers
         hidden, heads = args.hidden_size, args.num_attention_heads
+        for flag, value in (("hidden-size", hidden), ("num-attention-heads", heads), ("num-layers", layer_count)):
+            require_positive(flag, value)
+        if layer_count > MAX_LAYERS or (args.mtp_num_layers or 0) > MAX_LAYERS:
+            raise ConfigError(f"A model may have at most {MAX_LAYERS:,} layers. Check --num-layers.")
+        layers = main_pattern.replace("|", "") if pattern else _gpt_layers(args, layer_count)
+        mtp_depth = len(mtp_patterns) or args.mtp_num_layers or 0
         ffn = args.ffn_hidden_size or (int(hidden * 8 / 3 / 64) * 64 if args.swiglu else 4 * hidden)
         return cls(
             args=args,
             model=model,
-            layers=pattern.partition("/")[0].replace("|", "") if pattern else _gpt_layers(args),
+            layers=layers,
+            mtp_layers="".join(mtp_patterns) if pattern else layers[-2:] * mtp_depth,
+            mtp_depth=mtp_depth,
             hybrid=bool(pattern),
             hidden=hidden,
             heads=heads,
@@ -51,64 +65,60 @@ class Geometry:
         )
 
     @property
+    def symbols(self) -> list[str]:
+        """The kinds of layer that the model has, each once."""
+        return list(dict.fromkeys(self.layers + self.mtp_layers))
+
+    @property
+    def symbols_per_layer(self) -> int:
+        """How many of `layers` make one layer as Megatron's flags count them."""
+        return 1 if self.hybrid else 2
+
+    @property
     def pattern_parts(self) -> list[str]:
-        """The hybrid pattern, where the user has cut it into pipeline stages; else one part."""
+        """The hybrid pattern, split where the user has marked pipeline stages with `|`; else one part."""
         return (self.args.hybrid_layer_pattern or "").partition("/")[0].split("|")
 
-    @property
-    def kda_width(self) -> int:
-        return self.args.linear_num_key_heads * self.args.linear_key_head_dim
-
-    def attention_widths(self, symbol: str) -> tuple[int, int, int]:
-        """Key-value heads, and one head's width for queries and for values."""
-        if symbol == "+":
-            return self.heads, self.args.qk_head_dim + self.args.qk_pos_emb_head_dim, self.args.v_head_dim
-        return self.groups, self.head_width, self.head_width
-
     def mlp_weights(self, width: int) -> int:
+        """The weights of an MLP whose inner layer has `width` channels."""
         return self.hidden * width * (3 if self.args.swiglu or self.args.quick_geglu else 2)
 
-    def weights(self, symbol: str) -> int:
-        """Entries in a block's matrices, routed experts aside."""
-        args, hidden = self.args, self.hidden
-        if symbol == "K":
-            narrow = args.linear_key_head_dim * (hidden + self.kda_width)
-            gate = narrow if self.model.kda_two_stage_gates else hidden * self.kda_width
-            return hidden * (4 * self.kda_width + args.linear_num_key_heads) + 2 * gate
-        if symbol == "*":
-            return hidden * self.head_width * ((2 + args.attention_output_gate) * self.heads + 2 * self.groups)
-        if symbol == "+":
-            queries = self.heads * self.attention_widths("+")[1]
-            query = args.q_lora_rank * (hidden + queries) if args.q_lora_rank else hidden * queries
-            up = args.kv_lora_rank * self.heads * (args.qk_head_dim + args.v_head_dim)
-            return query + hidden * (args.kv_lora_rank + args.qk_pos_emb_head_dim + self.heads * args.v_head_dim) + up
-        if symbol == "E":
-            return self.mlp_weights(args.moe_shared_expert_intermediate_size or 0) + hidden * (args.num_experts or 0)
-        return self.mlp_weights(self.ffn) if symbol == "-" else 0
 
-    @property
-    def parameters(self) -> int:
-        """Matrices and embeddings; norms, biases and convolutions add about a thousandth."""
-        experts = self.layers.count("E") * (self.args.num_experts or 0) * self.mlp_weights(self.expert_ffn)
-        ends = self.vocabulary * self.hidden * (1 + self.args.untie_embeddings_and_output_weights)
-        return sum(map(self.weights, self.layers)) + experts + ends
-
-    def flops_per_token(self, context: float) -> float:
-        """Forward and backward, with no recompute. `context` is the mean length of a token's document.
-
-        Six for each weight that a token meets; attention with its causal half; the delta rule as a recurrence.
-        """
-        routed = self.layers.count("E") * self.args.moe_router_topk * self.mlp_weights(self.expert_ffn)
-        weights = sum(map(self.weights, self.layers)) + routed + self.vocabulary * self.hidden
-        attention = sum(self.heads * sum(self.attention_widths(s)[1:]) for s in self.layers if s in "*+")
-        recurrence = self.layers.count("K") * 3 * self.kda_width * self.args.linear_value_head_dim
-        return 6 * (weights + recurrence) + 3 * attention * context
+def require_positive(flag: str, value: int | None) -> None:
+    if (value or 0) < 1:
+        raise ConfigError(f"--{flag} must be set, and positive. To start from a whole model, use --recipe tiny.")
 
 
-def _gpt_layers(args: Namespace) -> str:
-    frequency = args.moe_layer_freq
-    if isinstance(frequency, str):  # a pattern is a Python expression, which only Megatron evaluates
-        frequency = int(frequency) if frequency.isdigit() else 1
-    sparse = frequency if isinstance(frequency, list) else [i % frequency == 0 for i in range(args.num_layers)]
+def _gpt_layers(args: Namespace, count: int) -> str:
     mixer = "+" if args.multi_latent_attention else "*"
-    return "".join(mixer + ("E" if args.num_experts and has_experts else "-") for has_experts in sparse)
+    if not args.num_experts:
+        return f"{mixer}-" * count
+    frequency = args.moe_layer_freq
+    try:
+        frequency = _evaluate(ast.parse(frequency, mode="eval").body) if isinstance(frequency, str) else frequency
+        has_experts = frequency if isinstance(frequency, list) else [i % frequency == 0 for i in range(count)]
+    except (ValueError, SyntaxError, TypeError, ZeroDivisionError, RecursionError):
+        has_experts = []
+    if len(has_experts) != count or not set(has_experts) <= {0, 1}:
+        raise ConfigError(
+            f"--moe-layer-freq must be a positive number, or a list with a 0 or 1 for each of the {count} layers, "
+            f"such as '[0]*1+[1]*{count - 1}'. Got {args.moe_layer_freq!r:.60}."
+        )
+    return "".join(mixer + ("E" if experts else "-") for experts in has_experts)
+
+
+def _evaluate(node: ast.expr) -> int | list[int]:
+    """The value of an expression of whole numbers, lists, `+` and `*`, which Megatron would pass to `eval`."""
+    match node:
+        case ast.Constant(int(value)):
+            return value
+        case ast.List(items):
+            return [int(ast.literal_eval(item)) for item in items]
+        case ast.BinOp(left, ast.Add() | ast.Mult() as operator, right):
+            first, second = _evaluate(left), _evaluate(right)
+            if isinstance(operator, ast.Add):
+                return first + second  # type: ignore[operator]
+            sizes = [len(factor) if isinstance(factor, list) else factor for factor in (first, second)]
+            if sizes[0] * sizes[1] <= MAX_LAYERS:
+                return first * second  # type: ignore[operator]
+    raise ValueError(ast.dump(node))

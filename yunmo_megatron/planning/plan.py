@@ -6,13 +6,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from yunmo_megatron.config.parsing import parse_scalar
 from yunmo_megatron.config.recipe import Recipe, load_recipe
+from yunmo_megatron.description import Device, Run
 from yunmo_megatron.errors import ConfigError
-from yunmo_megatron.registry import Catalog, Patch, Request, Selection, resolve
+from yunmo_megatron.planning.checks import check_run
+from yunmo_megatron.planning.describe import describe
+from yunmo_megatron.planning.flags import Flags, normalize, to_namespace
+from yunmo_megatron.planning.options import move_flags_to_options, own_flags
+from yunmo_megatron.registry import Catalog, Request, Selection, resolve
 from yunmo_megatron.registry.manifest import build_manifest
-from yunmo_megatron.registry.patch import Device
-from yunmo_megatron.training.flags import Flags, is_megatron_flag, normalize
 
 _DATA_SOURCES = ("data-path", "mock-data", "train-data-path", "data-args-path", "per-split-data-args-path")
 _ALTERNATIVES = (
@@ -22,18 +24,23 @@ _ALTERNATIVES = (
     ("lr-warmup-iters", "lr-warmup-fraction", "lr-warmup-samples"),
     _DATA_SOURCES,
 )
-"""Setting one of these takes the others out of earlier layers."""
+"""Setting one flag of a group takes the others out of earlier recipes."""
 
 
 @dataclass
 class Plan:
+    """What recipes and a command line come to: the patches that are on, and Megatron's flags."""
+
     selection: Selection
     flags: Flags
     """As the user set them."""
     layers: Sequence[Recipe]
+    """The recipes that it was made from, the command line last."""
     chosen: Flags = field(default_factory=dict)
     """Flags set for the user; None takes one out."""
     notes: list[str] = field(default_factory=list)
+    """Lines to show before the run starts."""
+    catalog: Catalog = field(default_factory=Catalog.installed, repr=False)
 
     @property
     def final_flags(self) -> Flags:
@@ -43,15 +50,43 @@ class Plan:
     def has_data_source(self) -> bool:
         return any(flag in self.flags for flag in _DATA_SOURCES)
 
-    def default(self, flag: str, value: Any = True) -> None:
+    @property
+    def lacks_a_gpu(self) -> bool:
+        """Whether there is no GPU, and no patch that makes Megatron run without one."""
+        return self.selection.device == "cpu" and all(patch.device != "cpu" for patch in self.selection.patches)
+
+    def default(self, flag: str, value: object = True) -> None:
+        """Set a flag for the user, unless the user has set it."""
         if flag not in self.flags:
             self.chosen.setdefault(flag, value)
+
+    def describe(self, world: int | None = None) -> Run:
+        """The run on `world` ranks; by default on the fewest that its layout needs."""
+        selection = self.selection
+        return describe(
+            self.flags,
+            to_namespace(self.final_flags),
+            selection.patches,
+            options=selection.options,
+            engine=selection.engine,
+            model=selection.model,
+            device=selection.device,
+            world=world,
+        )
+
+    def check(self, world: int | None = None) -> None:
+        """Refuse a run that cannot work on `world` ranks. Flags without effect are added to `notes`."""
+        self.notes += check_run(self.describe(world), self.selection.patches, self.catalog)
 
 
 def make_plan(
     layers: Sequence[Recipe], visible_device: Callable[[], Device], check: Callable[[Plan], None] = lambda plan: None
 ) -> Plan:
-    """Later layers win. `check` first sees the plan for a GPU, so that a mistake shows before the slow look for one."""
+    """Merge recipes, of which later ones win.
+
+    `check` is first called on the plan as it would be for a GPU, so that most mistakes show before `visible_device`
+    has to import torch.
+    """
     catalog = Catalog.installed()
     places = {key: place for layer in layers for key, place in layer.places.items()}
     with _placed(places):
@@ -66,16 +101,16 @@ def make_plan(
             _merge(layer, request, flags, catalog)
 
         def checked_device() -> Device:
-            check(Plan(resolve(request, catalog, lambda: "cuda"), dict(flags), layers))
+            check(Plan(resolve(request, catalog, lambda: "cuda"), dict(flags), layers, catalog=catalog))
             return visible_device()
 
-        plan = Plan(resolve(request, catalog, checked_device), flags, layers)
+        plan = Plan(resolve(request, catalog, checked_device), flags, layers, catalog=catalog)
         check(plan)
     return plan
 
 
 def manifest_of_recipe(recipe: str) -> dict[str, Any]:
-    """For a checkpoint that no run of ours saved."""
+    """The manifest that a run of this recipe would write, for a checkpoint that has none."""
     plan = make_plan(load_recipe(recipe), lambda: "cpu")
     flags = {flag: value for flag, value in plan.flags.items() if flag not in ("load", "tokenizer-model")}
     return build_manifest(plan.selection) | {"megatron": flags, "tokenizer": None}
@@ -93,13 +128,10 @@ def _switches(layers: Sequence[Recipe], catalog: Catalog) -> dict[str, str]:
     return switches
 
 
-def own_flags(patch: Patch) -> list[str]:
-    """Flags that set the patch's options, and that Megatron does not know."""
-    return [flag for option in patch.options.values() for flag in option.flags if not is_megatron_flag(flag)]
-
-
 def _merge(layer: Recipe, request: Request, flags: Flags, catalog: Catalog) -> None:
-    for name in (name for name, switch in layer.switches.items() if switch == "off" and name not in catalog.broken):
+    for name, switch in layer.switches.items():
+        if switch != "off" or name not in catalog.patches:
+            continue
         patch = catalog[name]
         key = patch.switch
         if key in layer.engine and layer.engine[key] != patch.engine_off[key]:
@@ -110,43 +142,23 @@ def _merge(layer: Recipe, request: Request, flags: Flags, catalog: Catalog) -> N
             request.engine = {name: value for name, value in request.engine.items() if name not in patch.engine_off}
     request.engine.update(layer.engine)
     request.model.update(layer.model)
-    own, options = dict(layer.megatron), {name: dict(given) for name, given in layer.options.items()}
+    new_flags, options = dict(layer.megatron), {name: dict(given) for name, given in layer.options.items()}
     for patch in catalog:
         if patch.name in request.named:
-            _flags_to_options(patch, own, options.setdefault(patch.name, {}), request.options.get(patch.name, {}))
+            move_flags_to_options(
+                patch, new_flags, options.setdefault(patch.name, {}), request.options.get(patch.name, {})
+            )
     for name, given in options.items():
         request.options.setdefault(catalog[name].name, {}).update(given)
-    for flag, value in own.items():
+    for flag, value in new_flags.items():
         value = normalize(flag, value)
-        rivals = [other for group in _ALTERNATIVES if flag in group and value for other in group if other not in own]
+        rivals = [
+            other for group in _ALTERNATIVES if flag in group and value for other in group if other not in new_flags
+        ]
         for dropped in (flag, *rivals):
             flags.pop(dropped, None)
         if value is not None:
             flags[flag] = value
-
-
-def _flags_to_options(patch: Patch, flags: Flags, given: dict[str, Any], earlier: dict[str, Any]) -> None:
-    """Move each flag that stands for an option out of `flags`, so that the later of the two spellings wins."""
-    for name, option in patch.options.items():
-        if not any(flag in flags for flag in option.flags):
-            continue
-        current = given.get(name, earlier.get(name, option.default))
-        parts = list(option.convert(current, f"{patch.name}.{name}")) if len(option.flags) > 1 else [current]
-        for index, flag in enumerate(option.flags):
-            if flag in flags:
-                parts[index] = _option_value(flag, flags.pop(flag), option.default)
-        value = option.convert(parts if len(parts) > 1 else parts[0], f"--{option.flags[0]} ({patch.name}.{name})")
-        if name in given and value != option.convert(given[name], f"{patch.name}.{name}"):
-            raise ConfigError(f"{patch.name}.{name} is {given[name]}, but --{option.flags[0]} says {value}. Drop one.")
-        given[name] = value
-
-
-def _option_value(flag: str, value: Any, default: Any) -> Any:
-    if is_megatron_flag(flag):
-        value = normalize(flag, value)
-        return bool(value) if isinstance(default, bool) else default if value is None else value
-    value = value[0] if isinstance(value, list) and len(value) == 1 else value
-    return parse_scalar(value) if isinstance(value, str) else value
 
 
 @contextmanager

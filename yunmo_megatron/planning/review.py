@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Literal
 
-from yunmo_megatron.training.flags import BearsOn, Review, default_of, review_of
+from yunmo_megatron.planning.flags import BearsOn, Review, default_of, review_of
 
 # Flags that Megatron's validation turns into another flag's value.
 _STANDS_FOR: dict[str, tuple[str, object]] = {

@@ -4,10 +4,23 @@ Imports neither torch nor Megatron: targets are named by strings and imported on
 """
 
 from yunmo_megatron.registry.catalog import Catalog
+from yunmo_megatron.registry.changes import Changes
 from yunmo_megatron.registry.install import Handle, check, install
 from yunmo_megatron.registry.options import Option
 from yunmo_megatron.registry.patch import Patch
 from yunmo_megatron.registry.resolve import Request, Selection, resolve
 from yunmo_megatron.registry.settings import Settings
 
-__all__ = ["Catalog", "Handle", "Option", "Patch", "Request", "Selection", "Settings", "check", "install", "resolve"]
+__all__ = [
+    "Catalog",
+    "Changes",
+    "Handle",
+    "Option",
+    "Patch",
+    "Request",
+    "Selection",
+    "Settings",
+    "check",
+    "install",
+    "resolve",
+]

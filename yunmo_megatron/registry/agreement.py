@@ -10,19 +10,22 @@ import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from yunmo_megatron.errors import RankMismatchError
 from yunmo_megatron.registry.manifest import differences, digest
+
+if TYPE_CHECKING:
+    from torch.distributed import Store
 
 _POLL_SECONDS = 0.02
 _PARTING_SECONDS = 5.0
 
 
-def agree(store: Any, rank: int, world_size: int, manifest: Mapping[str, Any], timeout_seconds: float) -> None:
+def agree(store: Store, rank: int, world_size: int, manifest: Mapping[str, Any], timeout_seconds: float) -> None:
     """Return if all ranks hold the same manifest; else raise the same error on each.
 
-    `store` is a `torch.distributed.Store` whose keys are this call's alone. A rank that could not even make a
+    No one else may use the keys of `store`. A rank that could not even make a
     manifest sends `{"error": message}`, so that the others stop at once, with its reason.
     """
     store.set(f"manifest/{digest(manifest)}", json.dumps(manifest))
@@ -51,7 +54,7 @@ def absence_error(absent: Sequence[int], timeout_seconds: float) -> RankMismatch
 def describe_mismatch(manifests: Sequence[Mapping[str, Any]]) -> str:
     """Each group of ranks that departs from the largest group, and how."""
     digests = [digest(manifest) for manifest in manifests]
-    groups = [[rank for rank, own in enumerate(digests) if own == key] for key, _ in Counter(digests).most_common()]
+    groups = [[rank for rank, sent in enumerate(digests) if sent == key] for key, _ in Counter(digests).most_common()]
     if failed := [ranks for ranks in groups if "error" in manifests[ranks[0]]]:
         return "\n".join(f"{_ranks(r).capitalize()} could not start: {manifests[r[0]]['error']}" for r in failed)
     lines = [

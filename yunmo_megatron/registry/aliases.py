@@ -1,4 +1,4 @@
-"""Module aliases, and a second try for the guarded imports that failed without them."""
+"""Module aliases. An import that failed without the alias, inside a `try`, is run again once it is there."""
 
 from __future__ import annotations
 
@@ -13,9 +13,8 @@ from types import ModuleType
 from typing import Any
 
 from yunmo_megatron.errors import DriftError
-from yunmo_megatron.registry.patch import Alias
-
-_ABSENT = object()
+from yunmo_megatron.registry.changes import Alias
+from yunmo_megatron.registry.namespaces import ABSENT, restore, set_until_undone
 
 
 def check_alias(alias: Alias) -> None:
@@ -30,10 +29,10 @@ def check_alias(alias: Alias) -> None:
 def install_aliases(aliases: Sequence[Alias], undo: ExitStack) -> None:
     needed = [a for a in aliases if a.name not in sys.modules and importlib.util.find_spec(a.name) is None]
     for alias in needed:
-        _set(sys.modules, alias.name, sys.modules[alias.source], undo)
+        set_until_undone(sys.modules, alias.name, sys.modules[alias.source], undo)
         parent, _, child = alias.name.rpartition(".")
         if parent and child not in vars(sys.modules[parent]):
-            _set(vars(sys.modules[parent]), child, sys.modules[alias.source], undo)
+            set_until_undone(vars(sys.modules[parent]), child, sys.modules[alias.source], undo)
     retried = {alias.name for alias in needed}
     for importer in dict.fromkeys(name for alias in needed for name in alias.importers):
         _retry_imports(sys.modules[importer], retried, undo)
@@ -62,9 +61,9 @@ def _retry_imports(module: ModuleType, changed_modules: set[str], undo: ExitStac
         try:
             exec(compile(ast.Module([statement], []), inspect.getfile(module), "exec"), namespace)
         finally:
-            for name in [name for name, value in namespace.items() if before.get(name, _ABSENT) is not value]:
+            for name in [name for name, value in namespace.items() if before.get(name, ABSENT) is not value]:
                 stale.add(name)
-                undo.callback(_restore, namespace, name, before.get(name, _ABSENT))
+                undo.callback(restore, namespace, name, before.get(name, ABSENT))
 
 
 def _names(tree: ast.AST, use: type[ast.expr_context]) -> set[str]:
@@ -84,18 +83,6 @@ def _imported_modules(node: ast.AST, package: str | None) -> list[str]:
     if isinstance(node, ast.ImportFrom):
         return [importlib.util.resolve_name("." * node.level + (node.module or ""), package)]
     return []
-
-
-def _set(namespace: dict[str, Any], name: str, value: Any, undo: ExitStack) -> None:
-    undo.callback(_restore, namespace, name, namespace.get(name, _ABSENT))
-    namespace[name] = value
-
-
-def _restore(namespace: dict[str, Any], name: str, value: Any) -> None:
-    if value is _ABSENT:
-        namespace.pop(name, None)
-    else:
-        namespace[name] = value
 
 
 def _refill(table: dict[Any, Any], items: dict[Any, Any]) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import logging
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -12,9 +13,12 @@ from typing import Any, Self
 
 from packaging.specifiers import SpecifierSet
 
+from yunmo_megatron.description import Run
 from yunmo_megatron.errors import DriftError, PatchError
 from yunmo_megatron.registry.aliases import check_alias, install_aliases
-from yunmo_megatron.registry.patch import Change, Patch
+from yunmo_megatron.registry.changes import Change
+from yunmo_megatron.registry.optional import hide_broken
+from yunmo_megatron.registry.patch import Patch
 from yunmo_megatron.registry.resolve import Selection
 from yunmo_megatron.registry.rewrite import rewritten_code
 from yunmo_megatron.registry.settings import Settings
@@ -30,8 +34,14 @@ class _Active:
     extras: ExitStack = field(default_factory=ExitStack)
     """Takes back the patch's aliases and set-ups."""
 
+    @property
+    def changes(self) -> list[Change]:
+        """Those to make: all that are neither mere checks nor switched off."""
+        return [c for c in self.patch.changes if c.kind != "use" and c.name not in self.settings.switched_off]
+
 
 _active: dict[str, _Active] = {}
+_in_force: list[Settings] = []
 _slots: list[Slot] = []
 
 
@@ -49,6 +59,10 @@ class Handle:
         """For each patch, whether it has fired in this process."""
         return {name: settings.fired for name, settings in self.settings.items()}
 
+    def report_changes(self) -> dict[str, dict[str, bool]]:
+        """For each patch, and each of its named changes, whether that has fired in this process."""
+        return {name: settings.fired_changes() for name, settings in self.settings.items()}
+
     def undo(self) -> None:
         """Put back the very objects that were there. A second call does nothing."""
         held, self._held = self._held, []
@@ -63,8 +77,12 @@ class Handle:
         self.undo()
 
 
-def install(selection: Selection) -> Handle:
-    """Check every target of every patch, and only then change anything."""
+def install(selection: Selection, run: Run | None = None) -> Handle:
+    """Check every target of every patch, and only then change anything.
+
+    Args:
+        run: The run's description, which the hooks find as `settings.run`, if it is known already.
+    """
     for patch in selection.patches:
         if (active := _active.get(patch.name)) and not _same_settings(active, patch, selection):
             raise PatchError(f"Patch '{patch.name}' is already applied with other settings. Undo that first.")
@@ -78,11 +96,18 @@ def install(selection: Selection) -> Handle:
     try:
         for active in new:
             _active[active.patch.name] = active
-            install_aliases(active.patch.aliases, active.extras)
+            _in_force.append(active.settings)
+            active.settings.run, active.settings.in_force = run, _in_force
+            aliases = [a for a in active.patch.aliases if a.change_name not in active.settings.switched_off]
+            install_aliases(aliases, active.extras)
+            for name in (*(a.change_name for a in aliases), *(c.name for c in active.changes if c.kind == "assign")):
+                active.settings.mark_ran(name)
         _restack(plan)
         for active in new:
             for setup in active.patch.setups:
-                active.extras.enter_context(contextmanager(setup)(active.settings))
+                if setup.__name__ not in active.settings.switched_off:
+                    active.extras.enter_context(contextmanager(setup)(active.settings))
+                    active.settings.mark_ran(setup.__name__)
             if all(change.kind in ("assign", "use") for change in active.patch.changes):
                 active.settings.mark_fired()  # nothing of it runs later
     except BaseException:
@@ -92,10 +117,12 @@ def install(selection: Selection) -> Handle:
 
 
 def check(patch: Patch) -> list[str]:
-    """Everything about the installed packages that would stop this patch. Changes nothing."""
+    """Everything about the installed packages that would stop this patch. It imports the targets, and no more."""
     problems = _version_problems(patch)
     if problems:
         return problems  # its targets may not even import
+    for warning in hide_broken(patch.optional_imports):
+        logging.getLogger(__name__).warning(warning)
     for alias in patch.aliases:
         with _collect(problems, f"alias {alias.name}"):
             check_alias(alias)
@@ -105,7 +132,7 @@ def check(patch: Patch) -> list[str]:
                 raise PatchError(f"{change.kind}() was not used as a decorator, so it has no hook")
             slot = slot_of(change)
             check_signature(change, slot.original)
-            edits = tuple(own for own in patch.changes if own.kind == "rewrite" and own.target == change.target)
+            edits = tuple(c for c in patch.changes if c.kind == "rewrite" and c.target == change.target)
             if edits and change is edits[-1]:
                 rewritten_code(*slot.source, edits)
     return problems
@@ -130,10 +157,9 @@ def _plan(new: list[_Active]) -> dict[Slot, tuple[list[Layer], CodeType | None]]
     problems = [f"{active.patch.name}: {problem}" for active in new for problem in check(active.patch)]
     layers: dict[Slot, list[Layer]] = {}
     for active in new if not problems else []:
-        for change in active.patch.changes:
-            if change.kind != "use":
-                slot = slot_of(change, list(layers))
-                layers.setdefault(slot, list(slot.layers)).append(Layer(active.patch, change, active.settings))
+        for change in active.changes:
+            slot = slot_of(change, list(layers))
+            layers.setdefault(slot, list(slot.layers)).append(Layer(active.patch, change, active.settings))
     plan = {}
     for slot, stacked in layers.items():
         with _collect(problems, stacked[-1].change.target):
@@ -174,6 +200,7 @@ def _remove(leaving: list[_Active]) -> None:
         for active in leaving:
             _active.pop(active.patch.name, None)
             stack.push(active.extras)
+        _in_force[:] = [active.settings for active in _active.values()]
 
 
 def _refuse_if_built(patches: list[Patch]) -> None:
@@ -203,7 +230,8 @@ def _on_constructor(change: Change) -> bool:
 def _same_settings(active: _Active, patch: Patch, selection: Selection) -> bool:
     def view(settings: Settings) -> list[Any]:
         return [
-            settings.options,
+            settings.patches[patch.name],
+            settings.switched_off,
             settings.device,
             [getattr(settings.engine, key) for key in (*patch.engine_defaults, *patch.engine_off)],
             [getattr(settings.model, key) for key in patch.model_keys],

@@ -37,7 +37,7 @@ def package_versions(*extra: str) -> dict[str, str]:
 
 
 def build_manifest(selection: Selection) -> dict[str, Any]:
-    """Plain JSON data."""
+    """The patches, settings and package versions in force, as plain JSON data."""
     supported = [package for patch in selection.patches for package in patch.supports]
     manifest = {
         "format": MANIFEST_FORMAT,
@@ -46,6 +46,8 @@ def build_manifest(selection: Selection) -> dict[str, Any]:
         "model": selection.model.to_dict(),
         "packages": package_versions(*supported, *selection.providers.values()),
     }
+    if selection.switched_off:
+        manifest["switched_off"] = {name: sorted(changes) for name, changes in selection.switched_off.items()}
     return json.loads(json.dumps(manifest))
 
 

@@ -27,7 +27,7 @@ class Option:
     verify: Callable[[Any], object] | None = None
     """Raises ValueError for a value of the right type that is wrong all the same."""
 
-    def convert(self, value: Any, label: str) -> Any:
+    def convert(self, value: object, label: str) -> Any:
         """`value` in this option's type, or a ConfigError that calls it `label`."""
         if isinstance(self.default, tuple):
             if not isinstance(value, list | tuple) or len(value) != len(self.default):

@@ -8,17 +8,21 @@ from typing import Any
 
 from yunmo_megatron.config.engine import TrainingEngineConfig
 from yunmo_megatron.config.model import ModelGeometry
+from yunmo_megatron.description import Device, Feature
 from yunmo_megatron.errors import ConfigError, suggest
 from yunmo_megatron.registry.catalog import Catalog, patch_name
-from yunmo_megatron.registry.patch import Device, Patch
+from yunmo_megatron.registry.patch import Patch
 
 NAMED = "named"
 
 
 @dataclass(kw_only=True)
 class Request:
+    """What the user asked for."""
+
     named: list[str] = field(default_factory=list)
     excluded: list[str] = field(default_factory=list)
+    """Patches to leave off, or single changes as `patch.change`."""
     allowed: list[str] = field(default_factory=list)
     """Patches to treat as defaults: on if the device suits them."""
     engine: dict[str, Any] = field(default_factory=dict)
@@ -30,15 +34,26 @@ class Request:
 
 @dataclass(frozen=True, kw_only=True)
 class Selection:
+    """The patches that are on, and their complete settings."""
+
     patches: tuple[Patch, ...]
     """In the order of application."""
     reasons: Mapping[str, str]
+    """Why each is on."""
     options: Mapping[str, Mapping[str, Any]]
     given: Mapping[str, frozenset[str]]
+    """The names of the options that the user set."""
     engine: TrainingEngineConfig
     model: ModelGeometry
     device: Device
     providers: Mapping[str, str]
+    """The distribution that each patch comes from."""
+    switched_off: Mapping[str, frozenset[str]] = field(default_factory=dict)
+    """For a patch that is on, the names of its changes that are left out."""
+
+    @property
+    def features(self) -> frozenset[Feature]:
+        return frozenset(feature for patch in self.patches for feature in patch.provides)
 
     def __contains__(self, name: str) -> bool:
         return name in self.reasons
@@ -49,7 +64,7 @@ def resolve(request: Request, catalog: Catalog, visible_device: Callable[[], Dev
 
     Looking for a GPU takes seconds, so `visible_device` is called only once everything else has passed.
     """
-    excluded = {patch_name(name) for name in request.excluded}
+    excluded = {patch_name(name) for name in request.excluded if "." not in name}
     off = [catalog[name] for name in sorted(excluded - catalog.broken.keys())]
     reasons = {catalog[name].name: NAMED for name in request.named}
     if both := sorted(excluded & reasons.keys()):
@@ -101,13 +116,25 @@ def resolve(request: Request, catalog: Catalog, visible_device: Callable[[], Dev
         model=model,
         device=device,
         providers={patch.name: catalog.providers[patch.name] for patch in chosen},
+        switched_off=_switched_off(request.excluded, catalog),
     )
+
+
+def _switched_off(excluded: list[str], catalog: Catalog) -> dict[str, frozenset[str]]:
+    changes: dict[str, frozenset[str]] = {}
+    for spelling in (name for name in excluded if "." in name):
+        name, _, change = spelling.replace("-", "_").partition(".")
+        patch = catalog[name]
+        if change not in patch.change_names:
+            raise ConfigError(f"Patch '{patch.name}' has no change '{change}'. {suggest(change, patch.change_names)}")
+        changes[patch.name] = changes.get(patch.name, frozenset()) | {change}
+    return changes
 
 
 def _settle(
     reasons: dict[str, str], explicit: dict[str, Any], excluded: set[str], catalog: Catalog, defaults: bool
 ) -> TrainingEngineConfig:
-    """Grow `reasons` until requirements and the engine ask for nothing more; return that engine."""
+    """Add to `reasons` the patches that others require or that the engine config asks for. Returns that config."""
     while True:
         count = len(reasons)
         for patch in [catalog[name] for name in reasons]:

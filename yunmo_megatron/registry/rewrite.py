@@ -14,17 +14,17 @@ import functools
 import inspect
 import linecache
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType
 from typing import Any
 
 from yunmo_megatron.errors import DriftError
-from yunmo_megatron.registry.patch import Change
+from yunmo_megatron.registry.changes import Change
 
 Definition = ast.FunctionDef | ast.AsyncFunctionDef
 
 
-def innermost(function: Any, name: str) -> FunctionType:
+def innermost(function: Callable[..., object], name: str) -> FunctionType:
     """The function defined as `name`, inside whatever its decorators made of it."""
     pending, seen = [function], set()
     while pending:
@@ -117,7 +117,7 @@ def _edit(definition: Definition, change: Change, scope: dict[str, Any], *, inte
 
     hook = change.hook.__name__ if change.hook else None
     known = {*_bound_names(definition), *scope, *vars(builtins), hook}
-    mark = f"{global_name(change, 'mark')}()" if change.proof and internal_names else ""
+    mark = f"{global_name(change, 'mark')}()" if internal_names else ""
 
     def parse(source: str, at: ast.AST) -> list[ast.stmt]:
         nodes = _snippet(source, at)

@@ -12,20 +12,27 @@ from typing import Any
 
 from yunmo_megatron.errors import PatchError
 from yunmo_megatron.registry import rewrite
-from yunmo_megatron.registry.patch import Change, Patch
+from yunmo_megatron.registry.changes import Change
+from yunmo_megatron.registry.patch import Patch
 from yunmo_megatron.registry.settings import Settings
 from yunmo_megatron.registry.targets import Target, bare
 
 
 @dataclass(frozen=True, eq=False)
 class Layer:
+    """One change on a slot."""
+
     patch: Patch
     change: Change
     settings: Settings
 
+    @property
+    def order(self) -> int:
+        return self.patch.order if self.change.order is None else self.change.order
+
 
 class Slot:
-    """Always rebuilt from the original, so the order in which patches arrive and leave does not matter."""
+    """A patched attribute. It is always rebuilt from the original, so patches may come and go in any order."""
 
     def __init__(self, target: Target) -> None:
         self.target = target
@@ -35,7 +42,7 @@ class Slot:
         self._source: tuple[FunctionType, CodeType] | None = None
         self._globals: list[str] = []
         self.bystanders: set[tuple[int, str]] = set()
-        """Names that held an assigned value of their own accord, and so must keep it when the patch goes."""
+        """Module globals that held the assigned value before the patch, and so must keep it when the patch goes."""
 
     @property
     def source(self) -> tuple[FunctionType, CodeType]:
@@ -78,18 +85,18 @@ class Slot:
             self._swap_code(code)
 
     def _swap_code(self, code: CodeType | None) -> None:
-        function, own_code = self.source
+        function, original_code = self.source
         while self._globals:
             del function.__globals__[self._globals.pop()]
         for layer in self.layers:
             if layer.change.kind == "rewrite":
-                names = {rewrite.global_name(layer.change, "mark"): layer.settings.mark_fired}
+                names = {rewrite.global_name(layer.change, "mark"): layer.settings.marker(layer.change)}
                 if layer.change.hook is not None:
                     hook = functools.partial(layer.change.hook, layer.settings)
                     names[rewrite.global_name(layer.change, "hook")] = hook
                 function.__globals__.update(names)
                 self._globals += names
-        function.__code__ = code or own_code
+        function.__code__ = code or original_code
 
 
 def rebind(moves: Sequence[tuple[Any, Slot]]) -> None:
@@ -113,27 +120,26 @@ def rebind(moves: Sequence[tuple[Any, Slot]]) -> None:
 
 
 def _copy(function: FunctionType) -> FunctionType:
-    """An object of the slot's own, so that whoever holds it is known to have it from the target."""
-    own = FunctionType(function.__code__, function.__globals__, None, function.__defaults__, function.__closure__)
-    own.__kwdefaults__ = function.__kwdefaults__
-    functools.update_wrapper(own, function)
-    return own
+    """A new function object, so that any module which holds it is known to have imported it from the target."""
+    copy = FunctionType(function.__code__, function.__globals__, None, function.__defaults__, function.__closure__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    functools.update_wrapper(copy, function)
+    return copy
 
 
 def _ordered(layers: Sequence[Layer]) -> list[Layer]:
     """Innermost first. A replacement goes under every wrapper, or it would discard them."""
-    return sorted(layers, key=lambda layer: (layer.change.kind != "replace", layer.patch.order, layer.patch.name))
+    return sorted(layers, key=lambda layer: (layer.change.kind != "replace", layer.order, layer.patch.name))
 
 
 def _wrapper(inner: Callable[..., Any], layer: Layer, name: str) -> Callable[..., Any]:
     hook, settings, kind = layer.change.hook, layer.settings, layer.change.kind
     assert hook is not None
-    proof, mark_fired = layer.change.proof, settings.mark_fired
+    mark = settings.marker(layer.change)
     signature = inspect.signature(inner) if kind == "before" else None
 
-    def patched(*args: Any, **kwargs: Any) -> Any:
-        if proof:
-            mark_fired()
+    def patched(*args: object, **kwargs: object) -> Any:
+        mark()
         if kind == "wrap":
             return hook(inner, settings, *args, **kwargs)
         if kind == "replace":

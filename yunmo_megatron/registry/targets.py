@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import importlib
 import inspect
+from collections.abc import Callable
 from dataclasses import dataclass
 from inspect import Parameter
 from typing import Any
 
 from yunmo_megatron.errors import DriftError, suggest
-from yunmo_megatron.registry.patch import Change
+from yunmo_megatron.registry.changes import Change
 
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
@@ -45,11 +46,12 @@ def locate(target: str, *, may_inherit: bool = False) -> Target:
     return Target(owner, name)
 
 
-def bare(stored: Any) -> Any:
+def bare(stored: object) -> Any:
+    """The function inside a staticmethod or classmethod; anything else as it is."""
     return stored.__func__ if isinstance(stored, staticmethod | classmethod) else stored
 
 
-def check_signature(change: Change, stored: Any) -> None:
+def check_signature(change: Change, stored: object) -> None:
     """Raise DriftError unless `change` can work with the function `stored`."""
     if change.kind == "assign" or (change.kind == "use" and not change.parameters):
         return
@@ -62,6 +64,7 @@ def check_signature(change: Change, stored: Any) -> None:
         if missing := [name for name in change.parameters if name not in {p.name for p in theirs}]:
             raise DriftError(f"it has no parameter '{missing[0]}'; its signature is {_show(theirs)}")
         return
+    assert change.hook is not None
     ours = _parameters(change.hook)[2 if change.kind == "wrap" else 1 :]
     if change.kind == "wrap" and [p.kind for p in ours] == list(_VARIADIC):
         return
@@ -70,7 +73,7 @@ def check_signature(change: Change, stored: Any) -> None:
         raise DriftError(f"its signature is {_show(theirs)}, but the patch was written for {_show(ours)}")
 
 
-def _parameters(function: Any) -> list[Parameter]:
+def _parameters(function: Callable[..., object]) -> list[Parameter]:
     try:
         return list(inspect.signature(function).parameters.values())
     except ValueError:

@@ -10,8 +10,10 @@ from typing import Any
 import torch
 from megatron.core import parallel_state
 from megatron.core.packed_seq_params import PackedSeqParams
+from megatron.core.transformer import MegatronModule
 from megatron.core.utils import get_attr_wrapped_model, make_viewless_tensor
 from megatron.training import get_args
+from megatron.training.config import PretrainConfigContainer
 from megatron.training.datasets.providers import build_gpt_datasets
 from megatron.training.global_vars import get_tokenizer, get_train_state
 from megatron.training.losses import build_loss_func
@@ -31,12 +33,16 @@ build_datasets.is_distributed = True  # type: ignore[attr-defined]
 
 
 class ForwardStep:
-    def __init__(self, config: Any, lengths: dict[int, int], device: torch.device) -> None:
+    """Megatron's `forward_step_func`. `lengths` maps a step to the length that samples are cut to from there on."""
+
+    def __init__(self, config: PretrainConfigContainer, lengths: dict[int, int], device: torch.device) -> None:
         self.loss_function, self.lengths, self.device = build_loss_func(config), lengths, device
         self.tokens = self.attended = 0
         """Since the monitor last looked: tokens read, and the sum of their documents' lengths."""
 
-    def __call__(self, samples: Iterator[dict[str, Tensor]], model: Any) -> tuple[Tensor, Callable[..., Any]]:
+    def __call__(
+        self, samples: Iterator[dict[str, Tensor]], model: MegatronModule
+    ) -> tuple[Tensor, Callable[..., Any]]:
         args, batch = get_args(), next(samples)
         length = (
             length_at(self.lengths, get_train_state().iteration + 1, args.seq_length)
@@ -80,7 +86,7 @@ class ForwardStep:
             )
         return output, partial(self._loss, mask, model)
 
-    def _loss(self, mask: Tensor, model: Any, losses: Tensor) -> Any:
+    def _loss(self, mask: Tensor, model: MegatronModule, losses: Tensor) -> Any:
         loss, count, report = self.loss_function(mask, losses, model=model)
         # A loss that is not finite makes the gradients so too, and the step guard stops the run on those.
         return loss * torch.where(loss.detach().isfinite(), 1.0, torch.nan), count, report

@@ -5,12 +5,13 @@ import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Table
 
+from yunmo_megatron.description import Backend
 from yunmo_megatron.errors import ConfigError
 from yunmo_megatron.registry import Selection
 
@@ -18,23 +19,26 @@ _LINES_A_RUN = 20
 """Where there is no terminal to redraw, about this many steps are printed."""
 
 
-def make_console(file: Any = None) -> Console:
+def make_console(file: TextIO | None = None) -> Console:
     console = Console(file=file, markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
         console.width = 160
     return console
 
 
-def patch_table(selection: Selection, notes: Mapping[str, Sequence[str]]) -> Table:
+def patch_table(selection: Selection, notes: Mapping[str, Sequence[str]], backend: Backend | None = None) -> Table:
+    """The start-up table: whose layers the run uses, and each patch with its settings and its `notes`."""
     table = Table("patch", "why", "settings and choices", title=f"Patches, on {selection.device}", title_justify="left")
+    if backend:
+        table.add_row("(layers)", backend.reason, f"{backend} (--transformer-impl {backend.name})", end_section=True)
     for patch in selection.patches:
         given = [
             f"{key}={selection.options[patch.name][key]}" for key in patch.options if key in selection.given[patch.name]
         ]
         engine = [f"{key}={getattr(selection.engine, key)}" for key in patch.engine_defaults]
-        table.add_row(
-            patch.name, selection.reasons[patch.name], "\n".join([*given, *engine, *notes.get(patch.name, ())])
-        )
+        off = [f"{change} is switched off" for change in sorted(selection.switched_off.get(patch.name, ()))]
+        lines = [*given, *engine, *off, *notes.get(patch.name, ())]
+        table.add_row(patch.name, selection.reasons[patch.name], "\n".join(lines))
     return table
 
 
@@ -67,7 +71,7 @@ class Display:
         os.close(descriptor)
         self.say(f"Megatron's output goes to {self.log}")
 
-    def say(self, message: Any, style: str | None = None) -> None:
+    def say(self, message: str | Table, style: str | None = None) -> None:
         self.console.print(message, style=style, soft_wrap=isinstance(message, str))
         if self.log and isinstance(message, str):
             print(f"[yunmo] {message}", flush=True)

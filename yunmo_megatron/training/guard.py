@@ -11,13 +11,13 @@ from megatron.training.callbacks import Callback, CallbackContext
 from yunmo_megatron.checkpoints.files import check_sums, checksums
 from yunmo_megatron.checkpoints.resume import Start
 from yunmo_megatron.errors import TrainingError
-from yunmo_megatron.training.monitor import from_all_ranks
+from yunmo_megatron.training.firing import from_all_ranks
 
 
 def shared_checksums(checkpoint: Path, names: Sequence[str]) -> dict[str, int]:
-    """Of all these files, on every rank. The ranks share the reading."""
-    own = checksums(checkpoint, names[dist.get_rank() :: dist.get_world_size()])
-    return {name: value for part in from_all_ranks(own) for name, value in part.items()}
+    """The checksums of all these files, on every rank. Each rank reads only a share of them."""
+    share = checksums(checkpoint, names[dist.get_rank() :: dist.get_world_size()])
+    return {name: value for part in from_all_ranks(share) for name, value in part.items()}
 
 
 class StepGuard(Callback):
@@ -30,7 +30,7 @@ class StepGuard(Callback):
             check_sums(checkpoint, manifest, shared_checksums(checkpoint, sorted(manifest["files"])))
 
     def on_train_start(self, context: CallbackContext) -> None:
-        """The norm is of all ranks' gradients, and comes before the update; so all stop, with nothing changed."""
+        """The gradient norm is global, and is taken before the update. So all ranks stop, with nothing changed."""
         measure = context.optimizer.get_grad_norm
 
         def finite_norm() -> Any:

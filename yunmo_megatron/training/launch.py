@@ -10,29 +10,35 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from yunmo_megatron.checkpoints.resume import Start, check_resume, choose_start
 from yunmo_megatron.config.lengths import parse_lengths
+from yunmo_megatron.description import Run
 from yunmo_megatron.errors import ConfigError
 from yunmo_megatron.planning.dataset import choose_data
 from yunmo_megatron.planning.defaults import choose_flags, require_a_device
+from yunmo_megatron.planning.flags import to_argv
 from yunmo_megatron.planning.plan import Plan
 from yunmo_megatron.registry import Catalog, Handle, Request, install, resolve
 from yunmo_megatron.registry.catalog import OUR_DISTRIBUTION
 from yunmo_megatron.registry.manifest import build_manifest
+from yunmo_megatron.registry.optional import hide_broken
 from yunmo_megatron.training import hooks
 from yunmo_megatron.training.display import Display, patch_table
 from yunmo_megatron.training.failures import describe_failure
-from yunmo_megatron.training.flags import to_argv
+from yunmo_megatron.training.hooks.job import Job
 from yunmo_megatron.training.meeting import Meeting, rank, world_size
 from yunmo_megatron.training.metrics import MetricsFile
+
+if TYPE_CHECKING:
+    from megatron.training.callbacks import Callback
 
 _NODE_LOCAL_FLAGS = ("local-rank", "data-cache-path", "tensorboard-dir", "wandb-save-dir", "wandb-exp-name")
 
 
 class RunFailed(Exception):
-    """The cause has been shown, by this rank or another."""
+    """The run has failed, and this rank or another has already shown why."""
 
     def __init__(self, exit_status: int) -> None:
         self.exit_status = exit_status
@@ -44,7 +50,7 @@ class LaunchOptions:
     log_dir: Path | None = None
     verbose: bool = False
     allowed_changes: Sequence[str] = ()
-    callbacks: Callable[[Handle], list[Any]] = field(default=lambda handle: [])
+    callbacks: Callable[[Handle], list["Callback"]] = field(default=lambda handle: [])
     """More Megatron callbacks, made once the patches are in force."""
     finish: Callable[[Handle], str] | None = None
     """Runs after training, and gives a last line to show."""
@@ -54,7 +60,8 @@ def train(plan: Plan, options: LaunchOptions) -> None:
     require_a_device(plan)
     manifest = build_manifest(plan.selection) | {"tokenizer": choose_data(plan)}
     choose_flags(plan)
-    start = choose_start(plan)
+    run, start = plan.describe(world_size()), choose_start(plan)
+    manifest["layers"] = run.backend.name
     manifest["megatron"] = plan.flags | {"vocab-size": plan.final_flags.get("vocab-size")}
     check_resume(plan, start, manifest, options.allowed_changes)
     shared = manifest | {
@@ -66,7 +73,7 @@ def train(plan: Plan, options: LaunchOptions) -> None:
     with _rank_of_a_job(plan, shared, options, capture=not options.verbose) as (meeting, display):
         sys.argv = ["yunmo", *to_argv(plan.final_flags)]
         _save_on_interrupt(plan, display)
-        with _patched(plan) as (handle, state):
+        with _patched(plan, display, run) as (handle, job):
             from yunmo_megatron.training.guard import StepGuard
             from yunmo_megatron.training.monitor import Monitor
             from yunmo_megatron.training.pretrain import configure, pretrain
@@ -74,11 +81,8 @@ def train(plan: Plan, options: LaunchOptions) -> None:
             lengths = parse_lengths(plan.selection.options.get("rotary-variable-seq", {}).get("lengths", ""))
             config, forward_step = configure(plan, lengths)
             monitor = Monitor(handle, display, metrics, forward_step)
-            state.update(
-                manifest=lambda: manifest,
-                checkpoint=start.checkpoint,
-                callbacks=lambda: [StepGuard(start), monitor, *options.callbacks(handle)],
-            )
+            job.manifest, job.checkpoint = lambda: manifest, start.checkpoint
+            job.callbacks = lambda: [StepGuard(start), monitor, *options.callbacks(handle)]
             pretrain(config, forward_step, meeting.store)
             if options.finish:
                 display.say(options.finish(handle))
@@ -93,39 +97,36 @@ def run_script(plan: Plan, options: LaunchOptions, script: Path, arguments: Sequ
     with _rank_of_a_job(plan, manifest, options, capture=False) as (_, display):
         sys.argv = [str(script), *to_argv(plan.flags), *arguments]
         sys.path.insert(0, str(script.resolve().parent))
-        with _patched(plan) as (handle, state):
+        with _patched(plan, display) as (handle, job):
+            from yunmo_megatron.training.firing import backend_in_use, show_fired
             from yunmo_megatron.training.guard import StepGuard
-            from yunmo_megatron.training.monitor import Monitor, show_fired
-            from yunmo_megatron.training.pretrain import check_script_layout, flags_of_script
+            from yunmo_megatron.training.monitor import Monitor
+            from yunmo_megatron.training.pretrain import flags_of_script
 
             monitor = Monitor(handle, display, metrics)
-
-            def callbacks() -> list[Any]:
-                check_script_layout(plan.selection)
-                return [StepGuard(Start()), monitor]
-
-            state.update(
-                manifest=lambda: manifest | {"megatron": flags_of_script(), "tokenizer": None}, callbacks=callbacks
-            )
+            job.manifest = lambda: manifest | {"megatron": flags_of_script(), "tokenizer": None}
+            job.callbacks = lambda: [StepGuard(Start()), monitor]
             try:
                 runpy.run_path(str(script), run_name="__main__")
             finally:
                 if monitor.first is None and isinstance(sys.exception(), SystemExit | None):  # it has its own loop
-                    display.say(patch_table(plan.selection, {name: s.notes for name, s in handle.settings.items()}))
-                    show_fired(display, handle, [handle.report()])
+                    notes = {name: settings.notes for name, settings in handle.settings.items()}
+                    display.say(patch_table(plan.selection, notes, backend_in_use(handle)))
+                    show_fired(display, handle, lambda report: [report])
 
 
 @contextmanager
-def _patched(plan: Plan) -> Iterator[tuple[Handle, dict[str, Any]]]:
-    """The plan's patches, and the launcher's own with the state that it works from."""
-    catalog, state = Catalog(), dict[str, Any]()
+def _patched(plan: Plan, display: Display, run: Run | None = None) -> Iterator[tuple[Handle, Job]]:
+    """Apply the plan's patches, and the launcher's hooks, which work from the `Job` that the caller fills in."""
+    for warning in hide_broken(module for patch in plan.selection.patches for module in patch.optional_imports):
+        display.say(warning, style="yellow")
+    catalog, job = Catalog(), Job()
     for patch in hooks.PATCHES:
         catalog.add(patch, OUR_DISTRIBUTION)
-    own = resolve(Request(named=list(catalog.patches)), catalog, lambda: plan.selection.device)
-    with install(plan.selection) as handle, install(own) as launcher:
-        for settings in launcher.settings.values():
-            settings.state = state
-        yield handle, state
+    selection = resolve(Request(named=list(catalog.patches)), catalog, lambda: plan.selection.device)
+    with install(plan.selection, run) as handle, install(selection, run) as launcher:
+        launcher.settings[hooks.PATCHES[0].name].offer(job)
+        yield handle, job
 
 
 @contextmanager
@@ -142,7 +143,9 @@ def _rank_of_a_job(
         for note in plan.notes:
             display.say(note)
         yield meeting, display
-    except (Exception, SystemExit) as error:
+    except KeyboardInterrupt:
+        raise
+    except BaseException as error:  # torch's CheckpointException is no Exception
         if isinstance(error, SystemExit):
             if not error.code or display.log is None:
                 raise
@@ -161,7 +164,7 @@ def _save_on_interrupt(plan: Plan, display: Display) -> None:
     """The first Ctrl-C does what SIGTERM does, once Megatron listens for that. A second one stops at once."""
     process, asked = os.getpid(), False
 
-    def interrupt(*_: Any) -> None:
+    def interrupt(*_: object) -> None:
         nonlocal asked
         if os.getpid() != process:  # a data loader's worker has to outlast the save
             return
@@ -177,7 +180,7 @@ def _save_on_interrupt(plan: Plan, display: Display) -> None:
 
 def _set_environment(plan: Plan) -> None:
     """What has to be there before CUDA starts. A value that the user set stays."""
-    if "cpu" in plan.selection:
+    if plan.selection.device == "cpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     # Megatron's tensor parallelism relies on kernels starting in order; its FSDP forbids that.
     fsdp = any(flag in plan.flags or f"--{flag}" in sys.argv for flag in ("use-megatron-fsdp", "use-torch-fsdp2"))

@@ -5,10 +5,13 @@ import uuid
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from datetime import timedelta
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from yunmo_megatron.errors import RankMismatchError
 from yunmo_megatron.registry.agreement import absence_error, agree, wait_until
+
+if TYPE_CHECKING:
+    from torch.distributed import Store
 
 _PARTING_SECONDS = 2
 
@@ -26,12 +29,14 @@ def spans_nodes() -> bool:
 
 
 class Meeting:
+    """This attempt's part of the store. Making one waits until every rank has arrived."""
+
     def __init__(self) -> None:
         import torch.distributed as dist
 
         self.timeout_seconds = float(os.environ.get("YUNMO_MEET_TIMEOUT_SECONDS", 300))
         if world_size() == 1:
-            self.store: Any = dist.HashStore()
+            self.store: Store = dist.HashStore()
             return
         try:
             store = next(dist.rendezvous("env://", timeout=timedelta(seconds=self.timeout_seconds)))[0]
@@ -41,7 +46,7 @@ class Meeting:
             ) from None
         self.store = dist.PrefixStore(self._attempt(store), store)
 
-    def _attempt(self, store: Any) -> str:
+    def _attempt(self, store: "Store") -> str:
         """A name that all ranks of this attempt share, and no earlier attempt had.
 
         The store may outlive a restart, and nodes count restarts differently. So rank 0 answers each rank's own

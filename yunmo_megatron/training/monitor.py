@@ -5,6 +5,7 @@ import statistics
 import time
 from collections import deque
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -13,40 +14,23 @@ from megatron.training import get_args, get_tensorboard_writer, get_wandb_writer
 from megatron.training.callbacks import Callback, CallbackContext
 
 from yunmo_megatron.model.geometry import Geometry
+from yunmo_megatron.model.layers import CannotEstimate
+from yunmo_megatron.model.totals import flops_per_token
 from yunmo_megatron.registry import Handle
-from yunmo_megatron.registry.resolve import NAMED
+from yunmo_megatron.training.batches import ForwardStep
 from yunmo_megatron.training.display import Display, patch_table
+from yunmo_megatron.training.firing import backend_in_use, from_all_ranks, show_fired
 from yunmo_megatron.training.metrics import MetricsFile
 
 _PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200": 989, "H800": 989, "A100": 312, "A800": 312}
 """Dense 16-bit rates from the datasheets. The first name that matches counts."""
 
 
-def from_all_ranks(value: Any) -> list[Any]:
-    values = [value] * (dist.get_world_size() if dist.is_initialized() else 1)
-    if len(values) > 1:
-        dist.all_gather_object(values, value)
-    return values
-
-
-def show_fired(display: Display, handle: Handle, reports: list[dict[str, bool]]) -> None:
-    """A pipeline stage may hold no layer that a patch is for, so one rank is enough."""
-    idle = [name for name in handle.report() if not any(report[name] for report in reports)]
-    display.say(f"Fired: {', '.join(name for name in handle.report() if name not in idle) or 'none'}")
-    if idle:
-        display.say(f"Not fired: {', '.join(idle)}")
-    for name in idle:
-        if handle.selection.reasons[name] == NAMED:
-            display.say(
-                f"WARNING: patch '{name}' was asked for, but never fired on any rank, so it has no effect. This "
-                f"model or layout never runs what it changes: see `yunmo explain {name}`.",
-                style="bold red",
-            )
-
-
 class Monitor(Callback):
-    def __init__(self, handle: Handle, display: Display, metrics: MetricsFile | None, counter: Any = None) -> None:
-        """`counter` is the `ForwardStep`, where it is ours; else every step is taken to be full."""
+    def __init__(
+        self, handle: Handle, display: Display, metrics: MetricsFile | None, counter: ForwardStep | None = None
+    ) -> None:
+        """`counter` knows how many tokens a step had. Without it, every sample is taken to be --seq-length long."""
         self.handle, self.display, self.metrics, self.counter = handle, display, metrics, counter
         self.first: Mapping[str, Any] | None = None
         self.latest: Mapping[str, Any] = {}
@@ -59,7 +43,7 @@ class Monitor(Callback):
         card = torch.cuda.get_device_name() if self.on_gpu and args.params_dtype.itemsize == 2 else ""
         self.peak_tflops = next((rate for name, rate in _PEAK_TFLOPS.items() if name in card), None)
         self.shown = self._notes()
-        self.display.say(patch_table(self.handle.selection, self.shown))
+        self.display.say(patch_table(self.handle.selection, self.shown, backend_in_use(self.handle, context.model)))
         if self.metrics and (args.save or args.load) and (kept := self.metrics.forget_after(step)):
             self.display.say(f"{self.metrics.path} had steps after {step}, which this run does anew. A copy is {kept}.")
         if step and (writer := get_tensorboard_writer()):
@@ -98,8 +82,9 @@ class Monitor(Callback):
             "tokens_per_second": tokens / seconds,
         }
         if self.peak_tflops:
-            work = self.geometry.flops_per_token(context_tokens) * tokens
-            record["mfu"] = work / seconds / (self.peak_tflops * 1e12 * dist.get_world_size())
+            with suppress(CannotEstimate):  # the record then has no MFU
+                work = flops_per_token(self.geometry, context_tokens) * tokens
+                record["mfu"] = work / seconds / (self.peak_tflops * 1e12 * dist.get_world_size())
         if self.on_gpu:
             record["peak_memory_gib"] = memory
         for settings in self.handle.settings.values():
@@ -138,7 +123,7 @@ class Monitor(Callback):
     def _publish(self, record: dict[str, Any]) -> None:
         if self.first is None:
             self.first = record
-            show_fired(self.display, self.handle, from_all_ranks(self.handle.report()))
+            show_fired(self.display, self.handle, from_all_ranks)
             for name, notes in self._notes().items():
                 if late := [note for note in notes if note not in self.shown[name]]:
                     self.display.say(f"{name}: {'; '.join(late)}")
@@ -159,4 +144,4 @@ class Monitor(Callback):
 
     def _notes(self) -> dict[str, list[str]]:
         ranks = from_all_ranks({name: settings.notes for name, settings in self.handle.settings.items()})
-        return {name: list(dict.fromkeys(note for own in ranks for note in own[name])) for name in ranks[0]}
+        return {name: list(dict.fromkeys(note for notes in ranks for note in notes[name])) for name in ranks[0]}

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from megatron.core.models.common.embeddings.rotary_pos_embedding import RotaryEmbedding
 from megatron.core.transformer.identity_op import IdentityOp
+from megatron.core.transformer.multi_latent_attention import MLASelfAttention
 from torch import Tensor, nn
 
 from yunmo_megatron import ConfigError
@@ -24,13 +25,13 @@ class _NoRotary(nn.Module):
         return (table, 1.0) if self.with_scale else table
 
 
-def drop_rotary(mla: Any) -> None:
+def drop_rotary(mla: MLASelfAttention) -> None:
     if mla.config.apply_rope_fusion:
         raise ConfigError("MLA without rotary cannot use the fused rotary kernel. Add --no-rope-fusion.")
     mla.rotary_pos_emb = _NoRotary(with_scale=mla.config.rope_type == "yarn")
 
 
-def normalize_latents(mla: Any, eps: float) -> None:
+def normalize_latents(mla: MLASelfAttention, eps: float) -> None:
     config = mla.config
     for name, width in (("q_layernorm", config.q_lora_rank), ("kv_layernorm", config.kv_lora_rank)):
         if width is None:

@@ -1,10 +1,8 @@
 """Choosing the rows of a rotary table, `[positions, 1, 1, d]`, that belong to the tokens at hand."""
 
-from typing import Any
-
 import torch
 import torch.distributed as dist
-from megatron.core.transformer.attention import SelfAttention
+from megatron.core.transformer.attention import Attention, SelfAttention
 from torch import Tensor
 
 from yunmo_megatron.sequence import Documents, zigzag_shard
@@ -48,7 +46,7 @@ def rows_for_sample_shard(table: Tensor, documents: Documents, group: dist.Proce
     return table[documents.cached(key, lambda: zigzag_shard(documents.positions(table.device), *key[1:3]))]
 
 
-def has_plain_rotary(layer: Any, tables: tuple[Tensor | None, Tensor | None] | None) -> bool:
+def has_plain_rotary(layer: Attention, tables: tuple[Tensor | None, Tensor | None] | None) -> bool:
     """Whether Q and K go from the layer's fused projection straight to a rotation by one ordinary table."""
     if type(layer) is not SelfAttention or tables is None or tables[0] is None or tables[0] is not tables[1]:
         return False

@@ -1,38 +1,50 @@
 """Megatron's loop over experts as two grouped matrix products."""
 
 from functools import partial
-from typing import Any
+from weakref import WeakSet
 
 import torch
 from megatron.core.fusions.fused_bias_swiglu import weighted_bias_swiglu_impl
+from megatron.core.transformer.mlp import MLP
+from megatron.core.transformer.moe.experts import SequentialMLP
 from megatron.core.utils import ensure_params_ready
 from torch import Tensor
 
 from yunmo_megatron import Settings
 from yunmo_megatron.fused.experts import grouped_linear
 from yunmo_megatron.sequence.documents import upload
-from yunmo_patches.mcore.feed_forward.swiglu import swiglu_obstacle
+from yunmo_patches.mcore.feed_forward.swiglu import why_not_plain_swiglu
+from yunmo_patches.mcore.guard import is_hooked, why_not_bypass
 
 
-def obstacle(experts: Any, settings: Settings) -> str | None:
+class ExpertsWithoutOverlap(WeakSet[SequentialMLP]):
+    """Experts whose data-parallel wrapper does not overlap its reduction, and so need not hear of each gradient."""
+
+
+def why_not_grouped(experts: SequentialMLP, settings: Settings) -> str | None:
     """Why these experts have to run one by one, if so."""
+    mlps = list(experts.local_experts)
     for present, name in (
         (not settings.options["grouped_experts"], "as set"),
-        ("chunked-ffn" in settings.patches, "chunked-ffn"),
+        (settings.engine.feed_forward_chunk_tokens > 0, "feed-forward chunks"),
         (experts.config.moe_apply_probs_on_input, "probabilities on the input"),
-        (experts.config.expert_gtp_weight_remat_size > 1, "sharded weights"),
+        (any(type(mlp) is not MLP or is_hooked(mlp) for mlp in mlps), "hooks or adapters on an expert"),
     ):
         if present:
             return name
-    return swiglu_obstacle(experts.local_experts[0], settings)
+    linears = (linear for mlp in mlps for linear in mlp._modules.values())
+    return why_not_bypass(linears, settings) or why_not_plain_swiglu(mlps[0])
 
 
-def run_grouped(experts: Any, tokens: Tensor, counts: Tensor, probabilities: Tensor) -> Tensor:
+def run_grouped(
+    experts: SequentialMLP, tokens: Tensor, counts: Tensor, probabilities: Tensor, settings: Settings
+) -> Tensor:
+    """`tokens` is `[rows, width]`, sorted by expert, and `counts` says how many rows each expert has."""
     first, second = (
-        [one._modules[name]._parameters["weight"] for one in experts.local_experts]  # plain attributes are slow
+        [mlp._modules[name]._parameters["weight"] for mlp in experts.local_experts]  # getattr on a module is slow
         for name in ("linear_fc1", "linear_fc2")
     )
-    linear = partial(grouped_linear, notify=getattr(experts, "yunmo_hooks_wait", True))
+    linear = partial(grouped_linear, notify=experts not in settings.store(ExpertsWithoutOverlap))
     ensure_params_ready([*first, *second])
     ends = counts.cumsum(0, dtype=torch.int32)
     ends = ends if ends.is_cuda else upload(ends, tokens.device)

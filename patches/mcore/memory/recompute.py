@@ -1,60 +1,20 @@
-"""Checkpointing the layers of one stack, with the state that a second run has to find as it was."""
+"""Checkpointing some layers of a stack, with the state that their second run has to find as it was."""
 
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
-from megatron.core.tensor_parallel.random import get_cuda_rng_tracker
 from megatron.core.transformer.moe.router import Router
-from torch import Tensor
+from torch import Tensor, nn
 
 from yunmo_megatron.memory import checkpoint, is_recomputing
+from yunmo_patches.mcore.memory.replay import Fp8Replay, snapshot_random_streams
 
-_thread = threading.local()
 _ROUTER_COUNTERS = ("global_tokens_per_expert", "ga_steps", "local_tokens_per_expert")
-Adapt = Callable[[list[Any], Callable[..., Any], tuple[Any, ...]], Callable[..., Any]]
-"""From a checkpoint's layers, its function and that one's arguments, the function to run in its place."""
 
 
-@dataclass
-class _Pass:
-    stack: Any
-    checkpointed: int
-    """Layers from this index on keep their activations."""
-    adapt: Adapt | None
-    next_layer: int = 0
-
-
-@contextmanager
-def running(stack: Any, keep_layers: int, adapt: Adapt | None = None) -> Iterator[None]:
-    outer, _thread.current = getattr(_thread, "current", None), _Pass(stack, len(stack.layers) - keep_layers, adapt)
-    try:
-        yield
-    finally:
-        _thread.current = outer
-
-
-def in_a_stack() -> bool:
-    """Whether this checkpoint is that of whole layers, and not one that a layer makes inside itself."""
-    return getattr(_thread, "current", None) is not None
-
-
-def snapshot_random_streams() -> Callable[[], None]:
-    """Megatron's own, from which each tensor-parallel rank draws its dropout."""
-    streams = get_cuda_rng_tracker().get_states()
-    return lambda: get_cuda_rng_tracker().set_states(dict(streams))
-
-
-def checkpoint_layers(function: Callable[..., Any], *args: Any) -> Any:
-    """`function` runs the stack's next layers."""
-    current: _Pass = _thread.current
-    config, start = current.stack.config, current.next_layer
-    current.next_layer += config.recompute_num_layers if config.recompute_method == "uniform" else 1
-    layers = [current.stack.layers[i] for i in range(start, min(current.next_layer, len(current.stack.layers)))]
-    if current.adapt and start < current.checkpointed:
-        function = current.adapt(layers, function, args)
+def checkpoint_layers(layers: Sequence[nn.Module], function: Callable[..., Any], args: tuple[object, ...]) -> Any:
+    """`function(*args)`, which runs `layers`, keeping only `args` for the backward pass."""
     routers = [getattr(getattr(layer, "mlp", None), "router", None) for layer in layers]
     counters = [
         counter
@@ -75,30 +35,27 @@ def checkpoint_layers(function: Callable[..., Any], *args: Any) -> Any:
 
         return restore
 
-    def run(*inputs: Any) -> Any:
+    def run(*inputs: object) -> Any:
         with _attributes_restored(layers if is_recomputing() else []):
             return function(*inputs)
 
-    _thread.current = None
-    try:
-        return function(*args) if start >= current.checkpointed else checkpoint(run, *args, snapshot=snapshot)
-    finally:
-        _thread.current = current
+    with Fp8Replay(layers) as fp8:
+        return checkpoint(fp8.wrap(run), *args, snapshot=snapshot)
 
 
 @contextmanager
-def _attributes_restored(layers: list[Any]) -> Iterator[None]:
-    """Megatron parks tensors on its layers during a forward pass, and a recompute breaks off before they are cleared.
+def _attributes_restored(layers: Sequence[nn.Module]) -> Iterator[None]:
+    """Megatron stores tensors on its layers during a forward pass, and a recompute stops before they are cleared.
 
     Each would keep the recomputed activations before it alive until the next step.
     """
-    holders = [own for layer in layers for own in (layer, *layer.children())]
+    holders: list[object] = [module for layer in layers for module in (layer, *layer.children())]
     for name in ("token_dispatcher", "shared_experts", "_comm_manager"):
-        holders += [inner for own in holders if (inner := getattr(own, name, None)) is not None]
-    before = [dict(vars(own)) for own in holders]
+        holders += [inner for holder in holders if (inner := getattr(holder, name, None)) is not None]
+    before = [dict(vars(holder)) for holder in holders]
     try:
         yield
     finally:
-        for own, attributes in zip(holders, before, strict=True):
-            vars(own).clear()
-            vars(own).update(attributes)
+        for holder, attributes in zip(holders, before, strict=True):
+            vars(holder).clear()
+            vars(holder).update(attributes)

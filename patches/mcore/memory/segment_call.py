@@ -1,52 +1,60 @@
-"""Telling a mixer, from outside its layer, that its input is one segment of a longer sequence."""
+"""The interface between mixers that go by segments, and a checkpoint that runs their whole layer by those segments."""
 
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
+
+from torch import nn
 
 from yunmo_megatron import ConfigError
 from yunmo_megatron.memory.scan import Tensors
 from yunmo_megatron.sequence import Documents, Segment
 
-_thread = threading.local()
 _REMEDY = "Add --set activation-checkpointing.by_segments=false."
 
 
-@dataclass
-class Turn:
-    """One segment's way through one mixer."""
+class Segmenter:
+    """Offered by a patch whose mixers go by segments. Their `forward` must take a `SegmentCall`."""
 
-    mixer: Any
+    def segments(self, mixer: nn.Module, documents: Documents | None, tokens: int) -> list[Segment]:
+        """The segments that this mixer recomputes in its backward pass; empty if it runs whole.
+
+        Args:
+            tokens: The length of the mixer's input on this rank.
+        """
+        raise NotImplementedError
+
+
+@dataclass
+class SegmentCall:
+    """An argument of a mixer's `forward`, which says that the input is one segment of a longer sequence."""
+
+    KEYWORD: ClassVar[str] = "segment_call"
     whole: Documents
-    """The sequence: its documents, or itself as one."""
+    """The whole sequence's documents; one document if it is not packed."""
     segment: Segment
     carried: Tensors
+    """What the mixer handed on from the segment before."""
     handed_on: Tensors = ()
     """For the mixer to set."""
-    taken: bool = False
+    accepted: bool = False
 
+    def accept(self, documents: Documents | None) -> None:
+        """For the mixer to call, with the documents that its layer has passed to it."""
+        bounds = documents.bounds if documents else (0, self.whole.total)
+        if self.accepted or self.whole.bounds != bounds:
+            raise ConfigError(f"A layer calls its mixer twice, or changes the documents. {_REMEDY}")
+        self.accepted = True
 
-@contextmanager
-def offering(turn: Turn) -> Iterator[None]:
-    """A mixer that missed its turn would take the segment for a whole sequence, so that is an error."""
-    outer, _thread.turn = getattr(_thread, "turn", None), turn
-    try:
-        yield
-    finally:
-        _thread.turn = outer
-    if not turn.taken:
-        raise ConfigError(f"Something has replaced the forward pass of {type(turn.mixer).__name__}. {_REMEDY}")
+    @contextmanager
+    def passed_to(self, mixer: nn.Module) -> Iterator[None]:
+        """Add this argument to the mixer's calls. One that ignored it would take the segment for a whole sequence."""
 
+        def add_argument(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            return args, kwargs | {self.KEYWORD: self}
 
-def take_turn(mixer: Any, documents: Documents | None) -> Turn | None:
-    """None if the mixer's input is a whole sequence."""
-    turn: Turn | None = getattr(_thread, "turn", None)
-    if turn is None:
-        return None
-    bounds = documents.bounds if documents else (0, turn.whole.total)
-    if turn.mixer is not mixer or turn.taken or turn.whole.bounds != bounds:
-        raise ConfigError(f"A layer calls its mixer twice, calls another, or changes the documents. {_REMEDY}")
-    turn.taken = True
-    return turn
+        with mixer.register_forward_pre_hook(add_argument, with_kwargs=True):
+            yield
+        if not self.accepted:
+            raise ConfigError(f"Something has replaced the forward pass of {type(mixer).__name__}. {_REMEDY}")

@@ -1,15 +1,17 @@
-"""A mixer that goes by segments takes along the MLP that shares its checkpoint.
+"""Running a mixer and the MLP that shares its checkpoint together, one of the mixer's segments at a time.
 
-Otherwise the checkpoint runs the mixer again for the MLP's input, and the mixer then replays itself: three runs.
-This way a segment's replay is the only recompute, and nothing between the two is ever as long as the sequence.
+Otherwise the mixer runs three times: in the forward pass, in the checkpoint's recompute for the MLP's input, and in
+its own replay. Together, a segment's replay is the only recompute, and no tensor between the two is as long as the
+sequence.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.ssm.gated_delta_net.kda import KimiDeltaAttention
 from megatron.core.ssm.mlp_layer import MLPLayer
-from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
+from megatron.core.transformer import MegatronModule
 from megatron.core.transformer.attention import SelfAttention
 from megatron.core.transformer.identity_op import IdentityFuncOp, IdentityOp
 from megatron.core.transformer.mlp import MLP
@@ -20,70 +22,62 @@ from torch import Tensor, nn
 from yunmo_megatron import Settings
 from yunmo_megatron.memory.chunked import recurrent_forward
 from yunmo_megatron.memory.scan import Tensors
-from yunmo_megatron.sequence import Documents, Segment, plan_segments
-from yunmo_patches.mcore.attention.segments import attention_segments
-from yunmo_patches.mcore.guard import is_hooked
-from yunmo_patches.mcore.kda import obstacle_to_segments
-from yunmo_patches.mcore.memory.recompute import snapshot_random_streams
-from yunmo_patches.mcore.memory.segment_call import Turn, offering
+from yunmo_megatron.sequence import Documents
+from yunmo_patches.mcore.guard import is_hooked, is_plain
+from yunmo_patches.mcore.memory.replay import is_quantized, snapshot_random_streams
+from yunmo_patches.mcore.memory.segment_call import SegmentCall, Segmenter
 from yunmo_patches.mcore.packing import documents_of
 
 _ABSENT = IdentityOp, IdentityFuncOp
 
 
 def by_segments(
-    settings: Settings, packed: Any, layers: list[Any], function: Callable[..., Any], args: tuple[Any, ...]
+    settings: Settings,
+    packed: PackedSeqParams | None,
+    layers: Sequence[nn.Module],
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
 ) -> Callable[..., Any]:
-    """`function(*args)` runs `layers`. Gives a function with the same results: a replaying one, where that is safe."""
-    mixer = getattr(layers[0], "self_attention", None)
-    alone = len(layers) == 1 and isinstance(getattr(layers[0], "mlp", None), _ABSENT)
-    if alone or not settings.options["by_segments"]:
+    """A function with the results of `function(*args)`, which runs `layers`; by segments where that is safe."""
+    mixer: Any = getattr(layers[0], "self_attention", None)
+    mixer_alone = len(layers) == 1 and isinstance(getattr(layers[0], "mlp", None), _ABSENT)
+    segmenters = [] if mixer_alone or not settings.options["by_segments"] else settings.offered(Segmenter)
+    plan = [segment for other in segmenters for segment in other.segments(mixer, documents_of(packed), len(args[0]))]
+    if not plan:
         return function
-    if not (plan := _segments(mixer, settings, packed, len(args[0]))):
-        return function
-    reason = _obstacle(mixer, layers, args[1:])
+    reason = _why_not_together(mixer, layers, args[1:])
     settings.note(f"a mixer runs three times ({reason})" if reason else "mixer and MLP by segments")
     if reason:
         return function
-    whole, segments = documents_of(packed) or Documents((0, len(args[0]))), {own.start: own for own in plan}
+    whole, segments = documents_of(packed) or Documents((0, len(args[0]))), {segment.start: segment for segment in plan}
 
-    def run(hidden: Tensor, *others: Any) -> tuple[Tensor, Any]:
+    def run(hidden: Tensor, *others: object) -> tuple[Tensor, Tensor | None]:
         context = None  # cross-attention's, which these layers only pass on
 
         def step(rows: slice, carried: Tensors, part: Tensor) -> tuple[Tensor, Tensors]:
             nonlocal context
-            with offering(turn := Turn(mixer, whole, segments[rows.start], carried)):
+            call = SegmentCall(whole, segments[rows.start], carried)
+            with call.passed_to(mixer):
                 out, context = function(part, *others)
-            return out, turn.handed_on
+            return out, call.handed_on
 
-        chunks = [own.rows for own in plan]
+        chunks = [segment.rows for segment in plan]
         return recurrent_forward(nn.ModuleList(layers), [hidden], chunks, step, snapshot_random_streams), context
 
     return run
 
 
-def _segments(mixer: Any, settings: Settings, packed: Any, tokens: int) -> list[Segment]:
-    """Those that the mixer, left alone, would replay."""
-    kda, attention = settings.patches.get("kda-serial"), settings.patches.get("attention-init")
-    if isinstance(mixer, KimiDeltaAttention) and kda and not obstacle_to_segments(mixer, kda):
-        size = mixer._yunmo_kda_training_engine["segment_size"]
-        gathered = tokens * (mixer.tp_group.size() if mixer.config.sequence_parallel else 1)
-        return plan_segments((documents_of(packed) or Documents((0, gathered))).bounds, size) if size else []
-    if isinstance(mixer, SelfAttention | MLASelfAttention) and attention and attention["segment_tokens"]:
-        return attention_segments(documents_of(packed), attention["segment_tokens"])
-    return []
-
-
-def _obstacle(mixer: Any, layers: list[Any], others: tuple[Any, ...]) -> str | None:
+def _why_not_together(mixer: MegatronModule, layers: Sequence[nn.Module], others: tuple[object, ...]) -> str | None:
     """All but the mixer must be known to treat each token by itself. Dropout would draw other masks by segments."""
     config = mixer.config
     parts = [part for layer in layers for child in layer.children() if child is not mixer for part in child.modules()]
     for present, name in (
         (config.sequence_parallel and mixer.tp_group.size() > 1, "sequence parallelism"),
         (any(getattr(layer, "is_moe_layer", False) for layer in layers), "experts"),
+        (is_quantized(config), "FP8 or FP4"),
         (any(type(layer) not in (TransformerLayer, MLPLayer) for layer in layers), "another kind of layer"),
         (type(mixer) not in (KimiDeltaAttention, SelfAttention, MLASelfAttention), "another kind of mixer"),
-        (not all(map(_is_tokenwise, parts)), "more than local norms and MLPs in its checkpoint"),
+        (not all(map(_is_tokenwise, parts)), "more than norms and MLPs in its checkpoint"),
         (any(getattr(layer, "hidden_dropout", 0) for layer in layers), "dropout"),
         (any(map(is_hooked, (mixer, *layers, *parts))), "hooks on its layers"),
         (any(isinstance(other, Tensor) and other.requires_grad for other in others), "a second input with gradients"),
@@ -97,5 +91,6 @@ def _obstacle(mixer: Any, layers: list[Any], others: tuple[Any, ...]) -> str | N
 
 
 def _is_tokenwise(part: nn.Module) -> bool:
-    known = MLP, ColumnParallelLinear, RowParallelLinear, *_ABSENT
-    return type(part) in known or isinstance(part, nn.RMSNorm | nn.LayerNorm)
+    linear_or_norm = is_plain(part) and not isinstance(part, nn.Conv1d)
+    norm = isinstance(part, nn.RMSNorm | nn.LayerNorm) or type(part).__name__ == "TELayerNormColumnParallelLinear"
+    return linear_or_norm or norm or type(part) in (MLP, *_ABSENT)

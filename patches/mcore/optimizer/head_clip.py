@@ -5,13 +5,17 @@ applied to master weights right after their update, by whichever rank owns them;
 and its gather over data-parallel ranks then carry the result everywhere.
 """
 
+import copy
+import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from megatron.core.optimizer import DistributedOptimizer
+from megatron.core.extensions.transformer_engine import TEDotProductAttention
+from megatron.core.optimizer import DistributedOptimizer, MegatronOptimizer
+from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.attention import Attention, SelfAttention
 from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.multi_latent_attention import MLASelfAttention
@@ -21,13 +25,28 @@ from yunmo_megatron import ConfigError, Settings
 from yunmo_megatron.attention import MaxLogits
 from yunmo_megatron.optim import qk_clip
 from yunmo_megatron.optim.qk_clip import ClipRows
-from yunmo_patches.mcore.attention.core import CoreAttention
-from yunmo_patches.mcore.optimizer.muon import options_in_force
+from yunmo_patches.mcore.attention.core import CoreAttention, Submodules
+
+
+def with_te_logits(submodules: Submodules) -> Submodules:
+    """The spec with a Transformer Engine core attention that reports its largest logits.
+
+    Only that core gets the setting: on the model's config it would also start Megatron's own logging of them.
+    """
+
+    def build(*, config: TransformerConfig, **kwargs: object) -> nn.Module:
+        reporting = copy.copy(config)
+        reporting.log_max_attention_logit = True
+        return TEDotProductAttention(config=reporting, **kwargs)
+
+    return dataclasses.replace(submodules, core_attention=build)
 
 
 class HeadClip:
+    """The table of every attention head's largest logit in a step, and the weights to scale for each head."""
+
     def __init__(self, model_chunks: Sequence[nn.Module], settings: Settings) -> None:
-        options = options_in_force(settings)
+        options = settings.options
         self.settings, self.tau = settings, options["qk_clip_tau"]
         layers: list[Any] = [m for chunk in model_chunks for m in chunk.modules() if isinstance(m, Attention)]
         keys = [
@@ -37,10 +56,10 @@ class HeadClip:
         if any(map(_normalizes_heads, layers)):
             settings.note("QK-norm undoes any scaling of Q and K: logits are reported, not clipped")
         everywhere: list[Any] = [None] * dist.get_world_size()
-        own = [
+        local = [
             (key, layer.config.num_attention_heads, clip) for key, layer, clip in zip(keys, layers, clips, strict=True)
         ]
-        dist.all_gather_object(everywhere, own)
+        dist.all_gather_object(everywhere, local)
         known = sorted({entry for entries in everywhere for entry in entries})
 
         device = next(model_chunks[0].parameters()).device
@@ -50,19 +69,19 @@ class HeadClip:
         self.clippable = torch.tensor([clip for *_, clip in known], dtype=torch.bool, device=device)[:, None]
         self.gamma = torch.ones_like(self.table)
         self.targets: list[tuple[Any, ClipRows, int]] = []
-        for layer, entry in zip(layers, own, strict=True):
+        for layer, entry in zip(layers, local, strict=True):
             row, rank, ranks = known.index(entry), layer.tp_group.rank(), layer.tp_group.size()
             _track(layer.core_attention, MaxLogits(self.table[row, : entry[1]].chunk(ranks)[rank], self.tau))
             for weight, rows in _clip_rows(layer) if entry[2] else ():
                 self.targets.append((weight, rows.shard(rank, ranks, device), row))
 
-    def attach(self, optimizer: Any) -> None:
+    def attach(self, optimizer: MegatronOptimizer) -> None:
         if self.table.numel() == 0:
             return
         step = optimizer.step
 
         @functools.wraps(step)
-        def clipped_step(*args: Any, **kwargs: Any) -> Any:
+        def clipped_step(*args: object, **kwargs: object) -> Any:
             self._decide()
             return step(*args, **kwargs)
 
@@ -80,27 +99,28 @@ class HeadClip:
             max_logit=largest, max_logit_is_bound=largest <= self.tau, clipped_heads=(self.gamma < 1).sum()
         )
         self.table.fill_(-torch.inf)
+        self.settings.mark_fired("qk_clip")
 
     @torch.no_grad()
-    def _scale(self, pieces: list[tuple[Tensor, slice, ClipRows, int]], *_: Any) -> None:
+    def _scale(self, pieces: list[tuple[Tensor, slice, ClipRows, int]], *_: object) -> None:
         for master, owned, rows, row in pieces:
             master.mul_(rows.factors(self.gamma[row])[owned].view(-1, *[1] * (master.dim() - 1)))
 
 
-def _normalizes_heads(layer: Any) -> bool:
+def _normalizes_heads(layer: Attention) -> bool:
     """MLA's norms are of its latents, and come before the weights that the clip scales."""
     norms = [layer.q_layernorm, layer.k_layernorm] if isinstance(layer, SelfAttention) else []
     return any(norm is not None and not isinstance(norm, IdentityOp) for norm in norms)
 
 
-def _track(core: Any, max_logits: MaxLogits) -> None:
+def _track(core: CoreAttention | TEDotProductAttention, max_logits: MaxLogits) -> None:
     if isinstance(core, CoreAttention):
         core.max_logits = max_logits
         return
     if not hasattr(core, "current_max_attn_logits"):
         raise ConfigError(f"QK-Clip cannot read logits from a {type(core).__name__}. Use Megatron's core attention.")
 
-    def collect(*_: Any) -> None:  # Transformer Engine's core keeps a running maximum, in evaluation too
+    def collect(*_: object) -> None:  # Transformer Engine's core keeps a running maximum, in evaluation too
         seen, core.current_max_attn_logits = core.current_max_attn_logits, None
         if core.training:
             torch.maximum(max_logits.values, seen.detach().float(), out=max_logits.values)
@@ -108,7 +128,7 @@ def _track(core: Any, max_logits: MaxLogits) -> None:
     core.register_forward_hook(collect)
 
 
-def _clip_rows(layer: Any) -> Iterator[tuple[Tensor, ClipRows]]:
+def _clip_rows(layer: Attention) -> Iterator[tuple[Tensor, ClipRows]]:
     config = layer.config
     heads = config.num_attention_heads
     if isinstance(layer, MLASelfAttention):
@@ -123,12 +143,10 @@ def _clip_rows(layer: Any) -> Iterator[tuple[Tensor, ClipRows]]:
     else:
         raise ConfigError(f"QK-Clip does not know {type(layer).__name__}. Set muonclip.qk_clip_enabled=false.")
     for linear, rows in linears:
-        yield from (
-            (own, rows) for own in (linear.weight, linear.bias) if isinstance(own, nn.Parameter) and own.requires_grad
-        )
+        yield from ((p, rows) for p in (linear.weight, linear.bias) if isinstance(p, nn.Parameter) and p.requires_grad)
 
 
-def _leaves(optimizer: Any) -> Iterator[Any]:
+def _leaves(optimizer: MegatronOptimizer) -> Iterator[Any]:
     if hasattr(optimizer, "chained_optimizers"):
         for inner in optimizer.chained_optimizers:
             yield from _leaves(inner)
@@ -136,7 +154,7 @@ def _leaves(optimizer: Any) -> Iterator[Any]:
         yield optimizer
 
 
-def _master(owner: Any, weight: Any) -> tuple[Tensor, slice] | None:
+def _master(owner: MegatronOptimizer, weight: Tensor) -> tuple[Tensor, slice] | None:
     """What `owner` updates of the weight on this rank, and which rows those are."""
     if isinstance(owner, DistributedOptimizer):  # it holds biases, each rank a stretch of them
         if weight not in owner.model_param_gbuf_map:

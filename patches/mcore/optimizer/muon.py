@@ -3,40 +3,37 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from megatron.core.optimizer import OptimizerConfig
 from megatron.core.optimizer.emerging_optimizers import EmergingOptimizerEntry, _is_muon_excluded
 from megatron.core.optimizer.optimizer_config import ParamKey, ParamPredicate
+from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.tensor_parallel import VocabParallelEmbedding
-from megatron.core.transformer.attention import SelfAttention
 from megatron.core.transformer.moe.router import Router
 from megatron.core.transformer.moe.shared_experts import SharedExpertMLP
-from megatron.core.transformer.qkv_layout import QKVLayout
 from torch import Tensor, nn
 
 from yunmo_megatron import ConfigError, Settings
+from yunmo_megatron.model.layers import LAYER_KINDS
 from yunmo_megatron.optim import MuonClip
 from yunmo_megatron.optim.layout import weight_parts
-from yunmo_megatron.optim.muonclip import Layout
+from yunmo_megatron.optim.muonclip import WeightLayout
 
 _MUON_OPTIONS = ("momentum", "nesterov", "newton_schulz_steps", "newton_schulz_coefficients", "rms_scale_factor")
 
 
-def options_in_force(settings: Settings) -> Any:
-    return settings.state.get("options", settings.options)
-
-
 class MegatronMuon(MuonClip):
-    """Megatron sets each group's learning rate and weight decay, and later swaps in master weights."""
+    """MuonClip inside Megatron, which sets each group's learning rate and weight decay, and swaps in master weights."""
 
-    def __init__(self, groups: list[dict[str, Any]], settings: Settings, layouts: dict[Any, Layout]) -> None:
-        options = options_in_force(settings)
+    def __init__(self, groups: list[dict[str, Any]], settings: Settings, layouts: dict[Any, WeightLayout]) -> None:
+        options = settings.options
         self._options = {name: options[name] for name in _MUON_OPTIONS}
         super().__init__(groups, lr=options["lr"], weight_decay=options["weight_decay"], **self._options)
         self.bucket_elements, self._model_layouts = options["bucket_elements"], layouts
-        self.register_step_pre_hook(lambda *_: settings.mark_fired())
+        self.register_step_pre_hook(lambda *_: settings.mark_fired("muon"))
 
-    def layout_of(self, param: Tensor) -> Layout:
+    def layout_of(self, param: Tensor) -> WeightLayout:
         if param not in self.layouts:
-            self.layouts = {getattr(own, "main_param", own): layout for own, layout in self._model_layouts.items()}
+            self.layouts = {getattr(w, "main_param", w): layout for w, layout in self._model_layouts.items()}
         return self.layouts[param]
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -47,10 +44,12 @@ class MegatronMuon(MuonClip):
 
 
 def optimizer_entry(settings: Settings) -> EmergingOptimizerEntry:
-    def arguments(config: Any, model_chunks: Sequence[nn.Module], groups: Any) -> dict[str, Any]:
+    def arguments(
+        config: OptimizerConfig, model_chunks: Sequence[nn.Module], groups: ProcessGroupCollection
+    ) -> dict[str, Any]:
         return {"settings": settings, "layouts": dict(_layouts(model_chunks, groups))}
 
-    def create_state(optimizer: MegatronMuon, config: Any = None) -> None:
+    def create_state(optimizer: MegatronMuon, config: OptimizerConfig | None = None) -> None:
         for group in optimizer.param_groups:
             for param in group["params"]:
                 optimizer.momentum_of(param)
@@ -65,14 +64,16 @@ def optimizer_entry(settings: Settings) -> EmergingOptimizerEntry:
 
 
 def mark_adamw_weights(model_chunks: Sequence[nn.Module]) -> None:
-    """Megatron already leaves out the output layer and all that is not 2-D. These 2-D weights are no linear maps."""
+    """Give routers, embeddings and gates to AdamW. Megatron already does that for the output layer and for vectors."""
     for module in (module for chunk in model_chunks for module in chunk.modules()):
         if isinstance(module, Router | nn.Embedding | VocabParallelEmbedding | SharedExpertMLP):
             for weight in module.parameters(recurse=False):
                 vars(weight)["use_muon"] = False
 
 
-def _layouts(model_chunks: Sequence[nn.Module], groups: Any) -> Iterator[tuple[Tensor, Layout]]:
+def _layouts(
+    model_chunks: Sequence[nn.Module], groups: ProcessGroupCollection
+) -> Iterator[tuple[Tensor, WeightLayout]]:
     for parent in (module for chunk in model_chunks for module in chunk.modules()):
         for name, child in parent.named_children():
             for weight in child.parameters(recurse=False):
@@ -87,21 +88,14 @@ def _layouts(model_chunks: Sequence[nn.Module], groups: Any) -> Iterator[tuple[T
                 parts = weight_parts(
                     weight.shape, split=split, rank=group.rank(), ranks=group.size(), sections=sections
                 )
-                yield weight, Layout(parts, group)
+                yield weight, WeightLayout(parts, group)
 
 
-def _sections(parent: Any, name: str, rows: int) -> Sequence[int] | None:
-    """The repeating pattern of logical matrices in the rows of the sub-module `name`."""
-    if name == "linear_qkv" and isinstance(parent, SelfAttention):
-        return QKVLayout.from_transformer_config(parent.config).projection_split_shapes
-    if name == "linear_kv_up_proj":
-        return parent.config.qk_head_dim, parent.config.v_head_dim
-    if name == "linear_fc1" and parent.config.gated_linear_unit:
-        if getattr(parent.config, "moe_mlp_glu_interleave_size", None):
-            raise ConfigError(
-                "Patch 'muonclip' cannot tell gate from up in interleaved weights. Drop the interleaving."
-            )
-        return rows // 2, rows // 2
-    if name == "in_proj":
-        return getattr(parent, "in_proj_split_sections", None)
-    return None
+def _sections(parent: nn.Module, name: str, rows: int) -> Sequence[int] | None:
+    """The heights of the logical matrices that repeat down the rows of the weight of `parent`'s child `name`."""
+    classes = {base.__name__ for base in type(parent).__mro__}
+    kinds = (kind for kind in LAYER_KINDS.values() if classes.intersection(kind.classes))
+    sections = next(filter(None, (kind.muon_matrices(parent, name, rows) for kind in kinds)), None)
+    if sections and name == "linear_fc1" and getattr(parent.config, "moe_mlp_glu_interleave_size", None):
+        raise ConfigError("Patch 'muonclip' cannot tell gate from up in interleaved weights. Drop the interleaving.")
+    return sections

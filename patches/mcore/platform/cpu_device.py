@@ -5,13 +5,13 @@ import functools
 import sys
 from collections.abc import Callable
 from types import SimpleNamespace
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor
 
 
-def _is_cuda(device: Any) -> bool:
+def _is_cuda(device: object) -> bool:
     if isinstance(device, str):
         return device.startswith("cuda")
     return type(device) is int or (isinstance(device, torch.device) and device.type == "cuda")
@@ -19,7 +19,7 @@ def _is_cuda(device: Any) -> bool:
 
 def on_cpu(factory: Callable[..., Tensor]) -> Callable[..., Tensor]:
     @functools.wraps(factory)
-    def make(*args: Any, **kwargs: Any) -> Tensor:
+    def make(*args: object, **kwargs: object) -> Tensor:
         if _is_cuda(kwargs.get("device")):
             kwargs["device"] = "cpu"
         kwargs.pop("pin_memory", None)
@@ -32,7 +32,7 @@ def moved_to_cpu(to: Callable[..., Tensor]) -> Callable[..., Tensor]:
     by_keyword = on_cpu(to)
 
     @functools.wraps(to)
-    def move(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    def move(tensor: Tensor, *args: object, **kwargs: object) -> Tensor:
         return by_keyword(tensor, *(("cpu", *args[1:]) if args and _is_cuda(args[0]) else args), **kwargs)
 
     return move
@@ -42,7 +42,7 @@ def typed_as_cuda(type_of: Callable[..., Any]) -> Callable[..., Any]:
     """Megatron's optimizers tell precisions apart by names such as `torch.cuda.FloatTensor`."""
 
     @functools.wraps(type_of)
-    def name(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def name(tensor: Tensor, *args: object, **kwargs: object) -> Any:
         result = type_of(tensor, *args, **kwargs)
         if isinstance(result, str) and sys._getframe(1).f_globals.get("__name__", "").startswith("megatron."):
             return result.replace("torch.", "torch.cuda.")
@@ -51,20 +51,20 @@ def typed_as_cuda(type_of: Callable[..., Any]) -> Callable[..., Any]:
     return name
 
 
-def unchanged(tensor: Tensor, *_: Any, **__: Any) -> Tensor:
+def unchanged(tensor: Tensor, *_: object, **__: object) -> Tensor:
     return tensor
 
 
 class Event:
     """Work on a CPU is done when its call returns, so there is never anything to wait for."""
 
-    def __init__(self, *_: Any, **__: Any) -> None:
+    def __init__(self, *_: object, **__: object) -> None:
         pass
 
-    def record(self, stream: Any = None) -> None:
+    def record(self, stream: object = None) -> None:
         pass
 
-    def wait(self, stream: Any = None) -> None:
+    def wait(self, stream: object = None) -> None:
         pass
 
     def synchronize(self) -> None:
@@ -75,7 +75,7 @@ class Event:
 
 
 class Stream(Event):
-    def wait_stream(self, stream: Self) -> None:
+    def wait_stream(self, stream: "Stream") -> None:
         pass
 
     def wait_event(self, event: Event) -> None:
@@ -88,7 +88,7 @@ class Stream(Event):
 _STREAM = Stream()
 
 
-def current_stream(device: Any = None) -> Stream:
+def current_stream(device: object = None) -> Stream:
     return _STREAM
 
 
@@ -105,11 +105,11 @@ def device_count() -> int:
     return int(sys._getframe(1).f_globals.get("__name__", "").startswith("megatron."))
 
 
-def set_device(device: Any) -> None:
+def set_device(device: object) -> None:
     pass
 
 
-def synchronize(device: Any = None) -> None:
+def synchronize(device: object = None) -> None:
     pass
 
 
@@ -117,7 +117,7 @@ def is_current_stream_capturing() -> bool:
     return False
 
 
-def get_device_properties(device: Any = None) -> SimpleNamespace:
+def get_device_properties(device: object = None) -> SimpleNamespace:
     """Reported as a generation that needs no CUDA_DEVICE_MAX_CONNECTIONS."""
     return SimpleNamespace(name="CPU", major=10, minor=0, total_memory=0, multi_processor_count=1)
 
@@ -126,9 +126,9 @@ def manual_seed(seed: int) -> None:
     torch.default_generator.manual_seed(seed)
 
 
-def get_rng_state(device: Any = "cuda") -> Tensor:
+def get_rng_state(device: object = "cuda") -> Tensor:
     return torch.default_generator.get_state()
 
 
-def set_rng_state(new_state: Tensor, device: Any = "cuda", graph_safe: bool = False) -> None:
+def set_rng_state(new_state: Tensor, device: object = "cuda", graph_safe: bool = False) -> None:
     torch.default_generator.set_state(new_state)

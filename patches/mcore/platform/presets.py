@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from triton import Config
 
 from yunmo_megatron.config.presets import card_name, read_presets, tuned_presets_path
 
@@ -21,15 +22,17 @@ def find_presets(file: str) -> tuple[str, dict[str, Any]]:
     return f"shipped for {card}" if sources == [shipped] else f"from {sources[-1]}", kernels
 
 
-def nearest_config(preset: dict[str, Any] | None, offered: list[Any]) -> Any:
+def nearest_config(preset: dict[str, Any] | None, offered: list[Config]) -> Config | None:
     """The `triton.Config` most like the preset, or None. FLA withholds some that a card or a shape computes wrongly."""
     if preset is None or preset["kwargs"].keys() != offered[0].kwargs.keys():
         return None
     wanted = preset["kwargs"] | {key: preset[key] for key in ("num_warps", "num_stages")}
 
-    def distance(config: Any) -> tuple[float, bool]:
-        own = config.all_kwargs()
-        gaps = (abs(math.log1p(own[key]) - math.log1p(value)) for key, value in wanted.items() if own[key] != value)
+    def distance(config: Config) -> tuple[float, bool]:
+        values = config.all_kwargs()
+        gaps = (
+            abs(math.log1p(values[key]) - math.log1p(value)) for key, value in wanted.items() if values[key] != value
+        )
         return sum(gaps), config.maxnreg != preset["maxnreg"]
 
     return min(offered, key=distance)

@@ -2,9 +2,12 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from yunmo_megatron.registry import Patch, Settings
+
+if TYPE_CHECKING:
+    from megatron.core.datasets.gpt_dataset import GPTDataset
 
 patch = Patch("launcher-indices", order=1000)
 
@@ -12,12 +15,15 @@ patch = Patch("launcher-indices", order=1000)
 # Stock lets only rank 0 build a dataset's indices, and so needs a cache that all nodes share.
 _BUILD_INDICES = "megatron.core.datasets.gpt_dataset:GPTDataset._build_document_sample_shuffle_indices"
 patch.rewrite(
-    _BUILD_INDICES, "not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0", becomes="True"
+    _BUILD_INDICES,
+    "not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0",
+    becomes="True",
+    name="build_indices_on_any_rank",
 )
 
 
 @patch.wrap(_BUILD_INDICES)
-def build_indices_one_rank_at_a_time(original: Callable[..., Any], settings: Settings, self: Any) -> Any:
+def build_indices_one_rank_at_a_time(original: Callable[..., Any], settings: Settings, self: "GPTDataset") -> Any:
     from filelock import FileLock
 
     if not self.config.path_to_cache:

@@ -10,6 +10,7 @@ from yunmo_megatron.checkpoints import files as checkpoints
 from yunmo_megatron.config.files import replace_text
 from yunmo_megatron.errors import TrainingError
 from yunmo_megatron.registry import Patch, Settings
+from yunmo_megatron.training.hooks.job import Job
 
 patch = Patch("launcher-saving", order=1000)
 _CHECKPOINTING = "megatron.training.checkpointing"
@@ -19,10 +20,10 @@ _CHECKPOINTING = "megatron.training.checkpointing"
 def checksum_on_all_ranks(
     original: Callable[..., Any],
     settings: Settings,
-    sharded_state_dict: Any,
+    sharded_state_dict: dict[str, Any],
     checkpoint_dir: str,
-    *args: Any,
-    **kwargs: Any,
+    *args: object,
+    **kwargs: object,
 ) -> Any:
     import torch.distributed as dist
 
@@ -43,7 +44,7 @@ def checksum_on_all_ranks(
 
 @patch.wrap(f"{_CHECKPOINTING}:save_checkpoint")
 def explain_a_failed_save(
-    original: Callable[..., Any], settings: Settings, iteration: int, *args: Any, **kwargs: Any
+    original: Callable[..., Any], settings: Settings, iteration: int, *args: object, **kwargs: object
 ) -> Any:
     from torch.distributed.checkpoint.api import CheckpointException
 
@@ -63,10 +64,10 @@ def explain_a_failed_save(
 @patch.rewrite(
     f"{_CHECKPOINTING}:save_checkpoint",
     "shutil.copy(train_state_local_filename, train_state_global_filename)",
-    becomes="complete(checkpoint_name, train_state_local_filename, train_state_global_filename)",
+    becomes="write_manifest_and_state(checkpoint_name, train_state_local_filename, train_state_global_filename)",
 )
-def complete(settings: Settings, checkpoint: str, state: str, state_tracker: str) -> None:
-    manifest, folder = settings.state["manifest"](), Path(checkpoint)
+def write_manifest_and_state(settings: Settings, checkpoint: str, state: str, state_tracker: str) -> None:
+    manifest, folder = Job.of(settings).manifest(), Path(checkpoint)
     source, copy = (manifest.get("tokenizer") or {}).get("files"), folder.parent / "tokenizer"
     if source and Path(source).is_dir() and not copy.exists():
         shutil.copytree(source, f"{copy}.tmp", dirs_exist_ok=True)

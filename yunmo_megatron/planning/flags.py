@@ -7,7 +7,7 @@ Each line of the table has the columns that `scripts/update_megatron_flags.py` t
 import functools
 import json
 from argparse import ArgumentParser, Namespace
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from importlib import metadata
 from pathlib import Path
 from typing import Any, Literal, TypedDict, cast
@@ -63,10 +63,6 @@ _HINTS["tp-x"] = _HINTS["tp-y"] = _HINTS["tp-2d"]
 
 def describe_parser(parser: ArgumentParser) -> dict[str, dict[str, Any]]:
     """The columns of the table that come from Megatron's parser."""
-
-    def plain(value: Any) -> bool:
-        return all(map(plain, value)) if isinstance(value, list) else type(value) in (bool, int, float, str)
-
     table = {}
     for spelling, action in sorted(parser._option_string_actions.items()):
         entry: dict[str, Any] = {"dest": action.dest, "takes": {None: 1, 0: 0}.get(action.nargs, "many")}  # type: ignore[arg-type]
@@ -74,11 +70,11 @@ def describe_parser(parser: ArgumentParser) -> dict[str, dict[str, Any]]:
             entry["spelling"] = spelling
         if action.type in (int, float):
             entry["type"] = action.type.__name__
-        if action.nargs == 0 and plain(action.const):
+        if action.nargs == 0 and _is_plain(action.const):
             entry["const"] = action.const
-        if plain(default := parser.get_default(action.dest)) and default != "==SUPPRESS==":
+        if _is_plain(default := parser.get_default(action.dest)) and default != "==SUPPRESS==":
             entry["default"] = default
-        if action.choices and action.type in (None, str) and plain(list(action.choices)):
+        if action.choices and action.type in (None, str) and _is_plain(list(action.choices)):
             entry["choices"] = sorted(action.choices)
         if spelling not in ("-h", "--help"):
             table[spelling[2:].replace("_", "-")] = entry
@@ -171,3 +167,26 @@ def to_namespace(flags: Mapping[str, Any]) -> Namespace:
         if flag in table:
             values[table[flag]["dest"]] = table[flag].get("const", value) if value is True else value
     return Namespace(**values)
+
+
+def flags_of_namespace(args: Namespace, typed: Collection[str]) -> Flags:
+    """The inverse of `to_namespace`: the flags that were `typed`, and those that a script moved off their defaults."""
+    flags: Flags = {}
+    for flag, entry in _stored()["flags"].items():
+        value = getattr(args, entry["dest"], None)
+        moved = _is_plain(value) and value != entry.get("default")
+        if entry["takes"] == 0:
+            if flag in typed or (moved and value == entry.get("const") and entry["dest"] not in _dests(typed)):
+                flags[flag] = True
+        elif moved or (flag in typed and value is not None):
+            flags[flag] = value if _is_plain(value) else getattr(value, "name", str(value))
+    return flags
+
+
+def _dests(flags: Collection[str]) -> set[str]:
+    return {_stored()["flags"][flag]["dest"] for flag in flags if is_megatron_flag(flag)}
+
+
+def _is_plain(value: object) -> bool:
+    """Whether JSON holds it as it is."""
+    return all(map(_is_plain, value)) if isinstance(value, list) else type(value) in (bool, int, float, str)

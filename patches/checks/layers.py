@@ -1,0 +1,80 @@
+"""Checks of what a model's layers are asked to do: hybrids, the core attention, and MLA."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from yunmo_megatron import Options, Run
+
+if TYPE_CHECKING:
+    from megatron.core.transformer import TransformerConfig
+
+    from yunmo_megatron.planning.stage import Stage
+
+STOCK_CORE_INSTEAD = "Use --no-patch attention-init, or --transformer-impl transformer_engine."
+
+
+def hybrid_problems(run: Run, options: Options) -> Iterator[str]:
+    if not run.geometry.hybrid or "*" not in run.geometry.symbols:
+        return
+    if "+" in run.geometry.symbols:
+        yield "Megatron cannot build a hybrid with both * and + layers. Use one kind of attention."
+    elif run.args.multi_latent_attention and run.args.position_embedding_type == "rope" and not run.backend.uses_te:
+        yield "With --multi-latent-attention, Megatron gives * layers no rotary embedding. Drop the flag."
+
+
+def missing_from_fused_core(config: TransformerConfig | Namespace) -> str | None:
+    """The maths that Megatron's config, or its flags, ask of the core attention and that ours lacks."""
+    for asked, name in (
+        (config.window_size is not None, "--window-size"),
+        (config.attn_logit_softcapping is not None, "logit soft-capping"),
+        (config.softmax_type != "vanilla", f"--softmax-type {config.softmax_type}"),
+    ):
+        if asked:
+            return name
+    return None
+
+
+def why_te_core_stays(config: TransformerConfig | Namespace) -> str | None:
+    """On Transformer Engine's layers: why our core attention cannot take the place of theirs, if so."""
+    for asked, name in (
+        (getattr(config, "fp8_dot_product_attention", False), "attention in FP8"),
+        (config.dynamic_context_parallel, "--dynamic-context-parallel"),
+        (config.qk_clip or config.log_max_attention_logit, "Megatron's own tracking of logits"),
+        (config.batch_invariant_mode, "--batch-invariant-mode"),
+    ):
+        if asked:
+            return name
+    return missing_from_fused_core(config)
+
+
+def attention_problems(run: Run, options: Options) -> Iterator[str]:
+    args, mesh, symbols = run.args, run.mesh, run.geometry.symbols
+    if args.reset_attention_mask:
+        yield (
+            "--reset-attention-mask builds an S x S mask. --dataloader-inter-document-masking keeps documents apart "
+            "without one."
+        )
+    has_our_core = not (run.backend.uses_te or run.own_script) and {"*", "+"} & set(symbols)
+    if has_our_core and (missing := missing_from_fused_core(args)):
+        yield f"The fused core attention has no {missing}. {STOCK_CORE_INSTEAD}"
+    if "+" in symbols and run.geometry.model.mla_latent_norm_eps is not None and args.qk_layernorm:
+        yield "model.mla_latent_norm_eps and --qk-layernorm both normalize MLA's latents. Drop one."
+    if options["segment_tokens"]:
+        for flag in (
+            name for name in ("attention-dropout", "delay-wgrad-compute") if vars(args)[name.replace("-", "_")]
+        ):
+            yield f"attention-init.segment_tokens cannot work with --{flag}. Set one of the two to 0, or drop it."
+        if mesh.context > 1 or mesh.sequence_shards > 1:
+            yield (
+                "attention-init.segment_tokens needs whole documents on each rank. With context or sequence "
+                "parallelism, set it to 0; ulysses.head_groups bounds the memory there."
+            )
+
+
+def estimate_attention(stage: Stage, options: Options) -> None:
+    stage.execution.stores_attention_logits = False
+    if stage.run.args.dataloader_inter_document_masking and 0 < options["segment_tokens"] < stage.tokens:
+        stage.execution.mixer_segment_tokens |= dict.fromkeys("*+", int(options["segment_tokens"]))

@@ -1,0 +1,21 @@
+"""Repair what the published wheel needs to train, and run the same with or without Transformer Engine and apex."""
+
+from yunmo_megatron import Option, Patch
+from yunmo_patches import FLA, MEGATRON, MODEL
+from yunmo_patches.checks.layers import hybrid_problems
+from yunmo_patches.compat import backend, buckets, checkpoints, gradients, kda, optimizer, start_up, without_te
+
+patch = Patch(
+    "compat",
+    default=True,
+    order=0,
+    supports=MEGATRON | FLA | {"emerging-optimizers": "==0.3.*"},
+    optional_imports=["transformer_engine.pytorch", "apex"],
+    precedes=MODEL,
+    model_keys=["kda_two_stage_gates"],
+    options={"ordered_buckets": Option(True, "Overlapped reductions start in one order on every rank")},
+)
+patch.include(
+    *(concern.changes for concern in (start_up, backend, without_te, gradients, buckets, optimizer, checkpoints, kda))
+)
+patch.check(hybrid_problems)

@@ -1,0 +1,36 @@
+"""Repairs of Megatron's start-up: imports of modules that have moved, the dataset helper, and the warm-up."""
+
+from collections.abc import Callable
+from importlib.util import find_spec
+
+from yunmo_megatron import Changes, Settings
+
+changes = Changes()
+
+_KDA_MODULES = ["megatron.core.ssm.gated_delta_net.common", "megatron.core.ssm.gated_delta_net.kda"]
+changes.alias("fla.modules.convolution", "fla.modules.causal_conv1d", importers=_KDA_MODULES)
+changes.alias("fla.modules.l2norm", "fla.modules.norm.l2norm", importers=_KDA_MODULES)
+changes.alias("fla.modules.fused_norm_gate", "fla.modules.norm.fused_norm_gate", importers=_KDA_MODULES)
+changes.alias(
+    "emerging_optimizers.legacy_soap",
+    "emerging_optimizers.soap",
+    importers=["megatron.core.optimizer.emerging_optimizers", "megatron.core.optimizer"],
+)
+
+
+@changes.wrap("megatron.core.datasets.utils:compile_helpers")
+def use_prebuilt_dataset_helper(original: Callable[[], None], settings: Settings) -> None:
+    """Stock runs `make`, but the wheel ships the helper compiled, and no Makefile."""
+    if find_spec("megatron.core.datasets.helpers_cpp") is None:
+        original()
+
+
+@changes.wrap("megatron.training.initialize:_warmup_jit_function")
+def keep_random_state_in_warm_up(
+    original: Callable[..., None], settings: Settings, *args: object, **kwargs: object
+) -> None:
+    """Stock's warm-up draws from the generator that then initializes KDA, so weights depend on the micro-batch size."""
+    import torch
+
+    with torch.random.fork_rng(devices=[torch.cuda.current_device()]):
+        original(*args, **kwargs)

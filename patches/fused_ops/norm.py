@@ -1,0 +1,36 @@
+"""RMSNorm on Liger's kernels, whose backward pass also adds the residual's gradient."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from yunmo_megatron import Changes, Settings
+
+if TYPE_CHECKING:
+    from megatron.core.transformer.transformer_layer import TransformerLayer
+
+changes = Changes()
+changes.uses("liger_kernel.ops.rms_norm:rms_norm_forward", "casting_mode", "row_mode")
+changes.uses("liger_kernel.ops.fused_add_rms_norm:_fused_add_rms_norm_backward_kernel")
+
+
+@changes.after("megatron.core.transformer.transformer_layer:_TransformerLayer.__init__", proof=False)
+def residual_gradient_in_norm(layer: TransformerLayer, settings: Settings) -> None:
+    """It uses Megatron's support for norms that return the residual. Subclasses may route residuals otherwise."""
+    from torch import nn
+
+    from yunmo_megatron.fused.norm import BranchRMSNorm
+
+    for unsuited, reason in (
+        (type(layer).__name__ not in ("TransformerLayer", "MoETransformerLayer", "MLPLayer"), "another kind of layer"),
+        (layer.config.recompute_granularity == "selective", "selective recompute"),
+        (layer.config.fp32_residual_connection, "an fp32 residual"),
+        (layer.config.normalization != "RMSNorm", "not RMSNorm"),
+    ):
+        if unsuited:
+            return settings.mark_idle("residual_gradient_in_norm", reason)
+    for name in ("input_layernorm", "pre_mlp_layernorm"):
+        if type(getattr(layer, name)) is nn.RMSNorm and not getattr(layer, f"_{name}_returns_residual"):
+            setattr(layer, name, BranchRMSNorm.sharing(getattr(layer, name)))
+            setattr(layer, f"_{name}_returns_residual", True)
+    return None

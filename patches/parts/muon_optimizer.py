@@ -1,0 +1,91 @@
+"""MuonClip as the optimizer that Megatron builds."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from yunmo_megatron import Changes, Settings
+from yunmo_patches import ATTENTION, MLA, VALIDATE_ARGS
+from yunmo_patches.checks.muon_flags import COEFFICIENTS
+
+if TYPE_CHECKING:
+    from megatron.core.optimizer import MegatronOptimizer, OptimizerConfig
+    from megatron.core.transformer import MegatronModule
+
+changes = Changes()
+_MUON, _CLIP = "muon", "qk_clip"
+changes.uses("megatron.core.optimizer.emerging_optimizers:EmergingOptimizerEntry", "config_to_kwargs", "init_state_fn")
+changes.uses("megatron.core.optimizer.distrib_optimizer:DistributedOptimizer._get_model_param_range_map")
+
+
+@changes.setup
+def muon(settings: Settings) -> Iterator[None]:
+    """Registered as an emerging optimizer, it gets Megatron's master weights and layer-wise data-parallel split."""
+    from megatron.core.optimizer.emerging_optimizers import _EMERGING_OPTIMIZERS
+
+    from yunmo_patches.mcore.optimizer.muon import optimizer_entry
+
+    _EMERGING_OPTIMIZERS["muonclip"] = optimizer_entry(settings)
+    try:
+        yield
+    finally:
+        _EMERGING_OPTIMIZERS.pop("muonclip", None)
+
+
+@changes.before(VALIDATE_ARGS, "args", proof=False, name=_MUON)
+def set_optimizer_flags(arguments: dict[str, Any], settings: Settings) -> None:
+    args = arguments["args"]
+    if settings.run and (polynomials := settings.run.flags.get("muon-coefficient-type")):
+        settings.options = {**settings.options, "newton_schulz_coefficients": COEFFICIENTS[polynomials]}
+    options = settings.options
+    args.use_distributed_optimizer |= args.optimizer == "dist_muon"
+    args.optimizer, args.lr, args.weight_decay = "muonclip", options["lr"], options["weight_decay"]
+    args.adam_beta1, args.adam_beta2 = options["adamw_betas"]
+    args.adam_eps, args.qk_clip = options["adamw_eps"], False
+
+
+@changes.before(
+    "megatron.core.optimizer.layer_wise_optimizer:tag_params_for_buffer_routing",
+    "model_chunks",
+    proof=False,
+    name=_MUON,
+)
+def mark_weights_before_they_get_buffers(arguments: dict[str, Any], settings: Settings) -> None:
+    from yunmo_patches.mcore.optimizer.muon import mark_adamw_weights
+
+    mark_adamw_weights(arguments["model_chunks"])
+
+
+@changes.before("megatron.core.optimizer:get_megatron_optimizer", "config", "model_chunks", proof=False, name=_MUON)
+def choose_muonclip(arguments: dict[str, Any], settings: Settings) -> None:
+    from yunmo_patches.mcore.optimizer.muon import mark_adamw_weights
+
+    arguments["config"].optimizer = "muonclip"
+    mark_adamw_weights(arguments["model_chunks"])
+
+
+@changes.before(f"{ATTENTION}.__init__", "submodules", "config", "attn_mask_type", proof=False, name=_CLIP)
+@changes.before(f"{MLA}.__init__", "submodules", "config", "attn_mask_type", proof=False, name=_CLIP)
+def ask_for_attention_logits(arguments: dict[str, Any], settings: Settings) -> None:
+    from yunmo_patches.mcore.attention.core import prefer_fused_core
+    from yunmo_patches.mcore.optimizer.head_clip import with_te_logits
+
+    if prefer_fused_core(arguments, settings):
+        arguments["submodules"] = with_te_logits(arguments["submodules"])
+
+
+@changes.wrap("megatron.core.optimizer:get_megatron_optimizer", proof=False, name=_CLIP)
+def attach_clip(
+    original: Callable[..., MegatronOptimizer],
+    settings: Settings,
+    config: OptimizerConfig,
+    model_chunks: list[MegatronModule],
+    *args: object,
+    **kwargs: object,
+) -> MegatronOptimizer:
+    from yunmo_patches.mcore.optimizer.head_clip import HeadClip
+
+    optimizer = original(config, model_chunks, *args, **kwargs)
+    HeadClip(model_chunks, settings).attach(optimizer)
+    return optimizer

@@ -1,0 +1,253 @@
+"""The kinds of layer. One entry of `LAYER_KINDS` gives a kind's weights, FLOPs, memory, traffic and Muon matrices."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from yunmo_megatron.errors import ConfigError
+from yunmo_megatron.model.execution import Execution
+from yunmo_megatron.model.geometry import Geometry
+from yunmo_megatron.model.mesh import Mesh
+
+if TYPE_CHECKING:
+    from megatron.core.transformer import MegatronModule
+
+
+class CannotEstimate(ConfigError):
+    """A figure depends on something that we have no formula for."""
+
+
+class Activations(NamedTuple):
+    """A layer's activations on one rank, in tensor elements for each token."""
+
+    kept: float
+    """From the forward pass until the backward pass, the layer's input aside."""
+    working: float
+    """On top of that, at the peak of its backward pass."""
+    replayed_tokens: float = 0
+    """If not 0, the layer keeps none of this, and recomputes it for so many tokens at a time."""
+
+
+class LayerKind:
+    """A kind that Megatron has and that we have no formulas for. The others override what raises here."""
+
+    needs_te = True
+    """Whether Megatron builds it only from Transformer Engine's layers."""
+    is_mixer = True
+    """Whether it mixes tokens, as attention does and an MLP does not."""
+    classes: Sequence[str] = ()
+    """The names of Megatron's modules that hold its linear layers."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def weights(self, geometry: Geometry) -> int:
+        """Entries in its matrices, routed experts aside."""
+        raise self._no_formula()
+
+    def routed_weights(self, geometry: Geometry) -> tuple[int, int]:
+        """Entries in the matrices of all its routed experts, and of those that one token meets."""
+        return 0, 0
+
+    def mixing_flops(self, geometry: Geometry, document_tokens: float) -> float:
+        """FLOPs for each token, forward and backward, beyond the products with its weights."""
+        raise self._no_formula()
+
+    def activations(self, geometry: Geometry, mesh: Mesh, execution: Execution, tokens: float) -> Activations:
+        """For a micro-batch of which a rank has `tokens`."""
+        raise self._no_formula()
+
+    def context_traffic(self, geometry: Geometry, mesh: Mesh, execution: Execution) -> float:
+        """Tensor elements that the tensor-parallel ranks together send to context-parallel peers, a token and pass."""
+        raise self._no_formula()
+
+    def tensor_parallel_sizes(self, geometry: Geometry) -> dict[str, int]:
+        """What tensor parallelism splits, in words, and how many there are."""
+        return {}
+
+    def muon_matrices(self, module: MegatronModule, linear: str, rows: int) -> Sequence[int] | None:
+        """The heights of the matrices that repeat down the `rows` of the weight of `module`'s child `linear`.
+
+        Muon orthogonalizes each logical matrix by itself. None means that the weight is a single matrix.
+        """
+        return None
+
+    def _no_formula(self) -> CannotEstimate:
+        return CannotEstimate(f"there is no formula for {self.name} layers")
+
+
+class StateSpace(LayerKind):
+    classes: Sequence[str] = "GatedDeltaNet", "GatedDeltaNet2", "MambaMixer"
+
+    def muon_matrices(self, module: MegatronModule, linear: str, rows: int) -> Sequence[int] | None:
+        return getattr(module, "in_proj_split_sections", None) if linear == "in_proj" else None
+
+
+class Kda(StateSpace):
+    needs_te = False
+    classes = ("KimiDeltaAttention",)
+
+    def width(self, geometry: Geometry) -> int:
+        return geometry.args.linear_num_key_heads * geometry.args.linear_key_head_dim
+
+    def weights(self, geometry: Geometry) -> int:
+        args, hidden, width = geometry.args, geometry.hidden, self.width(geometry)
+        gate = args.linear_key_head_dim * (hidden + width) if geometry.model.kda_two_stage_gates else hidden * width
+        return hidden * (4 * width + args.linear_num_key_heads) + 2 * gate
+
+    def mixing_flops(self, geometry: Geometry, document_tokens: float) -> float:
+        """The delta rule as a recurrence: three products with the state."""
+        return 6 * 3 * self.width(geometry) * geometry.args.linear_value_head_dim
+
+    def activations(self, geometry: Geometry, mesh: Mesh, execution: Execution, tokens: float) -> Activations:
+        width, segment = self.width(geometry) / mesh.tensor, execution.mixer_segment_tokens.get("K", 0)
+        working = 20 * width
+        if not segment and execution.recurrence_segment_tokens:
+            working = working / 4 + working * min(1, execution.recurrence_segment_tokens / tokens / mesh.context)
+        return Activations(11 * width, working, segment)
+
+    def context_traffic(self, geometry: Geometry, mesh: Mesh, execution: Execution) -> float:
+        return 5 * self.width(geometry) * share_sent(mesh.context) * execution.recurrence_exchanges_heads
+
+    def tensor_parallel_sizes(self, geometry: Geometry) -> dict[str, int]:
+        return {"KDA heads": geometry.args.linear_num_key_heads}
+
+
+class Attention(LayerKind):
+    needs_te = False
+    classes: Sequence[str] = ("SelfAttention",)
+    symbol = "*"
+
+    def key_value_heads(self, geometry: Geometry) -> int:
+        return geometry.groups
+
+    def head_widths(self, geometry: Geometry) -> int:
+        """The channels of one head's key and of its value, together."""
+        return 2 * geometry.head_width
+
+    def weights(self, geometry: Geometry) -> int:
+        heads = (2 + geometry.args.attention_output_gate) * geometry.heads + 2 * geometry.groups
+        return geometry.hidden * geometry.head_width * heads
+
+    def mixing_flops(self, geometry: Geometry, document_tokens: float) -> float:
+        """Only the half of the logits that the causal mask leaves."""
+        return 3 * geometry.heads * self.head_widths(geometry) * document_tokens
+
+    def activations(self, geometry: Geometry, mesh: Mesh, execution: Execution, tokens: float) -> Activations:
+        kept = (geometry.heads + self.key_value_heads(geometry)) * self.head_widths(geometry) / mesh.tensor
+        logits = geometry.heads / mesh.tensor * geometry.args.seq_length * execution.stores_attention_logits
+        return Activations(kept + logits, 1.5 * kept + 4 * logits, execution.mixer_segment_tokens.get(self.symbol, 0))
+
+    def context_traffic(self, geometry: Geometry, mesh: Mesh, execution: Execution) -> float:
+        degree, widths = execution.all_to_all_ranks, self.head_widths(geometry)
+        keys = max(self.key_value_heads(geometry), degree * mesh.tensor) * widths
+        # In the ring, the causal mask hides half of a rank's keys from the ranks after it.
+        return (geometry.heads * widths + keys) * share_sent(degree) + 0.75 * keys * (mesh.context // degree - 1)
+
+    def muon_matrices(self, module: MegatronModule, linear: str, rows: int) -> Sequence[int] | None:
+        config = module.config
+        queries = config.num_attention_heads // config.num_query_groups * config.kv_channels
+        group = [queries] * (1 + config.attention_output_gate) + [config.kv_channels] * 2
+        return group if linear == "linear_qkv" else None
+
+
+class LatentAttention(Attention):
+    classes = ("MultiLatentAttention", "AbsorbedMLASelfAttention")
+    symbol = "+"
+
+    def key_value_heads(self, geometry: Geometry) -> int:
+        return geometry.heads
+
+    def head_widths(self, geometry: Geometry) -> int:
+        return geometry.args.qk_head_dim + geometry.args.qk_pos_emb_head_dim + geometry.args.v_head_dim
+
+    def weights(self, geometry: Geometry) -> int:
+        args, hidden, heads = geometry.args, geometry.hidden, geometry.heads
+        queries = heads * (args.qk_head_dim + args.qk_pos_emb_head_dim)
+        query = args.q_lora_rank * (hidden + queries) if args.q_lora_rank else hidden * queries
+        up = args.kv_lora_rank * heads * (args.qk_head_dim + args.v_head_dim)
+        return query + hidden * (args.kv_lora_rank + args.qk_pos_emb_head_dim + heads * args.v_head_dim) + up
+
+    def tensor_parallel_sizes(self, geometry: Geometry) -> dict[str, int]:
+        channels = geometry.args.kv_lora_rank + geometry.args.qk_pos_emb_head_dim
+        return {"channels of MLA's latent and shared key": channels}
+
+    def muon_matrices(self, module: MegatronModule, linear: str, rows: int) -> Sequence[int] | None:
+        return (module.config.qk_head_dim, module.config.v_head_dim) if linear == "linear_kv_up_proj" else None
+
+
+class Mlp(LayerKind):
+    needs_te = is_mixer = False
+    classes = ("MLP",)
+
+    def weights(self, geometry: Geometry) -> int:
+        return geometry.mlp_weights(geometry.ffn)
+
+    def mixing_flops(self, geometry: Geometry, document_tokens: float) -> float:
+        return 0
+
+    def activations(self, geometry: Geometry, mesh: Mesh, execution: Execution, tokens: float) -> Activations:
+        width, chunk = geometry.ffn / mesh.tensor, execution.mlp_chunk_tokens
+        if chunk and not execution.mlp_replays_chunks:
+            return Activations(3 * width, 2 * width * min(1, chunk / tokens))
+        return Activations(3 * width, 2 * width, chunk)
+
+    def context_traffic(self, geometry: Geometry, mesh: Mesh, execution: Execution) -> float:
+        return 0
+
+    def tensor_parallel_sizes(self, geometry: Geometry) -> dict[str, int]:
+        return {"feed-forward channels": geometry.ffn}
+
+    def muon_matrices(self, module: MegatronModule, linear: str, rows: int) -> Sequence[int] | None:
+        return (rows // 2, rows // 2) if linear == "linear_fc1" and module.config.gated_linear_unit else None
+
+
+class Experts(Mlp):
+    classes = ("TEGroupedMLP",)
+
+    def weights(self, geometry: Geometry) -> int:
+        """The shared expert and the router."""
+        shared = geometry.mlp_weights(geometry.args.moe_shared_expert_intermediate_size or 0)
+        return shared + geometry.hidden * (geometry.args.num_experts or 0)
+
+    def routed_weights(self, geometry: Geometry) -> tuple[int, int]:
+        each = geometry.mlp_weights(geometry.expert_ffn)
+        return (geometry.args.num_experts or 0) * each, geometry.args.moe_router_topk * each
+
+    def activations(self, geometry: Geometry, mesh: Mesh, execution: Execution, tokens: float) -> Activations:
+        chosen, shared = geometry.args.moe_router_topk, geometry.args.moe_shared_expert_intermediate_size or 0
+        width = (chosen * geometry.expert_ffn + shared) / mesh.tensor
+        copies = chosen * geometry.hidden / mesh.sequence_shards
+        return Activations(3 * width + copies, 2 * width + 2 * copies)
+
+    def tensor_parallel_sizes(self, geometry: Geometry) -> dict[str, int]:
+        return {}
+
+
+LAYER_KINDS: dict[str, LayerKind] = {
+    "K": Kda("KDA"),
+    "+": LatentAttention("MLA"),
+    "*": Attention("attention"),
+    "-": Mlp("MLP"),
+    "E": Experts("experts"),
+    "G": StateSpace("Gated DeltaNet"),
+    "M": StateSpace("Mamba"),
+    "D": LayerKind("DeepSeek sparse attention"),
+    "C": LayerKind("compressed sparse attention"),
+    "H": LayerKind("heavily compressed attention"),
+    "W": LayerKind("window-only attention"),
+}
+"""By the symbol that a kind has in `--hybrid-layer-pattern`."""
+
+
+def layer_kind(symbol: str) -> LayerKind:
+    if symbol not in LAYER_KINDS:
+        known = ", ".join(f"{other} ({kind.name})" for other, kind in LAYER_KINDS.items())
+        raise ConfigError(f"--hybrid-layer-pattern has the unknown layer '{symbol}'. Choose from: {known}.")
+    return LAYER_KINDS[symbol]
+
+
+def share_sent(ranks: int) -> float:
+    """The share of a tensor that leaves a rank when the tensor is spread evenly over `ranks`."""
+    return 1 - 1 / ranks

@@ -1,0 +1,78 @@
+"""All that is checked before a run starts. `plan`, `train`, `run` and `apply` call the same function."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+
+from yunmo_megatron.description import Feature, Run
+from yunmo_megatron.errors import ConfigError
+from yunmo_megatron.model.geometry import require_positive
+from yunmo_megatron.model.layers import layer_kind
+from yunmo_megatron.model.mesh import Mesh
+from yunmo_megatron.planning.backend import backend_problems
+from yunmo_megatron.planning.layout import layout_problems, suggest_layout
+from yunmo_megatron.planning.review import review_flags
+from yunmo_megatron.registry import Patch
+
+
+def check_run(run: Run, patches: Sequence[Patch], installed: Iterable[Patch] = ()) -> list[str]:
+    """Raise a ConfigError that lists why the run cannot start; else return notices about flags without effect.
+
+    A user's script builds a model of its own, so its layout is left to Megatron and to the patches' checks.
+
+    Args:
+        patches: Those that are on.
+        installed: Those that could be, for naming one that provides what is missing.
+    """
+    served = {flag for patch in patches for flag in patch.serves}
+    flags = {flag: value for flag, value in run.flags.items() if flag not in served}
+    findings = review_flags(flags, on_te=run.backend.uses_te, device=run.device, own_script=run.own_script)
+    problems = [*backend_problems(run.backend, flags, run.geometry, run.device), *findings.refusals]
+
+    def problems_on(mesh: Mesh) -> list[str]:
+        other = replace(run, mesh=mesh)
+        found = [] if run.own_script else list(_missing_features(other, installed))
+        found += [problem for patch in patches for problem in patch.problems(other)]
+        return found if run.own_script else found + layout_problems(other)
+
+    if not run.own_script:
+        problems += _training_problems(run)
+    if by_layout := problems_on(run.mesh):
+        by_layout[-1] += "" if run.own_script else suggest_layout(run, lambda mesh: not problems_on(mesh))
+    if problems := list(dict.fromkeys(problems + by_layout)):
+        listed = "".join(f"\n  - {problem}" for problem in problems)
+        raise ConfigError(problems[0] if len(problems) == 1 else f"These settings cannot be used:{listed}")
+    return findings.notices
+
+
+def _training_problems(run: Run) -> Iterator[str]:
+    """What `yunmo train` needs of the flags, whatever the layout."""
+    args, geometry = run.args, run.geometry
+    require_positive("seq-length", args.seq_length)
+    require_positive("micro-batch-size", args.micro_batch_size)
+    for symbol in geometry.symbols:
+        layer_kind(symbol)
+    if geometry.hybrid and args.num_layers not in (None, len(geometry.layers)):
+        yield f"--num-layers {args.num_layers} contradicts --hybrid-layer-pattern, which sets the layers."
+    if geometry.hybrid and args.num_experts and "E" not in geometry.symbols:
+        yield "--num-experts is set, but --hybrid-layer-pattern has no layer of experts, E."
+    if not (args.train_iters or args.train_samples):
+        yield "--train-iters must be set, and positive."
+    if "lr" not in run.flags and "optimizer" not in run.features:
+        yield "--lr must be set."
+
+
+def _missing_features(run: Run, installed: Iterable[Patch]) -> Iterator[str]:
+    packed, context = run.args.dataloader_inter_document_masking, run.mesh.context
+    # Transformer Engine has both, but not together on documents as `train` splits them among ranks.
+    stock_serves = run.backend.uses_te and not (packed and context > 1)
+    wanted: dict[Feature, str] = {}
+    if context > 1:
+        wanted["context-parallelism"] = f"--context-parallel-size {context}"
+    if packed:
+        wanted["packed-documents"] = "--dataloader-inter-document-masking"
+    for feature, flag in wanted.items():
+        if feature not in run.features and not stock_serves:
+            providers = " or ".join(patch.name for patch in installed if feature in patch.provides)
+            yield f"{flag} needs --patch {providers}."
+    if packed and run.geometry.mtp_depth and context > 1:
+        yield "Multi-token prediction on packed documents needs --context-parallel-size 1."

@@ -1,0 +1,46 @@
+"""The description of a run whose flags a user's script parses, under `yunmo run` or `apply`."""
+
+import sys
+from argparse import Namespace
+from collections.abc import Sequence
+
+from yunmo_megatron.planning.checks import check_run
+from yunmo_megatron.planning.describe import describe
+from yunmo_megatron.planning.flags import flags_of_namespace
+from yunmo_megatron.planning.options import move_flags_to_options
+from yunmo_megatron.registry import Settings
+
+
+def typed_flags() -> set[str]:
+    """The names of the flags on this process's command line."""
+    return {word[2:].partition("=")[0].replace("_", "-") for word in sys.argv[1:] if word.startswith("--")}
+
+
+def describe_script(args: Namespace, in_force: Sequence[Settings]) -> list[str]:
+    """Describe and check the run, and give the description to every patch. Returns notices for the user.
+
+    Args:
+        args: What Megatron's parser gave, before Megatron validates it.
+        in_force: The settings of the patches that are applied.
+    """
+    flags = flags_of_namespace(args, typed_flags())
+    for settings in in_force:
+        given = {name: settings.options[name] for name in settings.given}
+        move_flags_to_options(settings.patch, flags, given, {})
+        settings.options = {**settings.options, **given}
+    patches, latest = [settings.patch for settings in in_force], in_force[-1]
+    run = describe(
+        flags,
+        Namespace(**vars(args)),
+        patches,
+        options={settings.name: settings.options for settings in in_force},
+        engine=latest.engine,
+        model=latest.model,
+        device=in_force[0].device,
+        world=getattr(args, "world_size", None),
+        own_script=True,
+    )
+    notices = check_run(run, patches)
+    for settings in in_force:
+        settings.run = run
+    return notices

@@ -1,0 +1,77 @@
+"""What one rank of a pipeline stage holds and does: the input of the memory and traffic estimates."""
+
+import math
+from collections.abc import Sequence
+
+from yunmo_megatron.description import Run
+from yunmo_megatron.model.execution import Execution
+from yunmo_megatron.model.layers import CannotEstimate, layer_kind
+from yunmo_megatron.model.totals import require_known_architecture
+from yunmo_megatron.registry import Patch
+
+GIB = 2**30
+_NOT_MODELLED = (
+    "optimizer-cpu-offload",
+    "use-precision-aware-optimizer",
+    "cpu-offloading-num-layers",
+    "fine-grained-activation-offloading",
+    "pipeline-model-parallel-layout",
+)
+
+
+class Stage:
+    """Counts of weights are those on one rank, in tensor elements."""
+
+    def __init__(self, run: Run, index: int) -> None:
+        self.run, args, geometry, mesh = run, run.args, run.geometry, run.mesh
+        self.first, self.last = index == 0, index == mesh.pipeline - 1
+        self.layers = _layers_of_stage(run, index) + geometry.mtp_layers * self.last
+        self.micro_batches = max(1, (args.global_batch_size or 0) // (mesh.data * args.micro_batch_size))
+        self.in_flight = min(self.micro_batches, mesh.pipeline - index)
+        """Micro-batches that have had their forward pass and wait for their backward pass."""
+        self.tokens = args.seq_length * args.micro_batch_size / mesh.context
+        """Of a micro-batch, on this rank."""
+        self.hidden = geometry.hidden / mesh.sequence_shards
+        """Elements of the residual stream on this rank, for each of `tokens`."""
+
+        self.vocabulary_weights = geometry.vocabulary * geometry.hidden / mesh.tensor
+        embeds = self.first or (self.last and geometry.mtp_depth > 0)
+        tables = embeds + self.last if args.untie_embeddings_and_output_weights else embeds or self.last
+        self.embeddings = self.vocabulary_weights * tables
+        kinds = list(map(layer_kind, self.layers))
+        mtp_projections = self.last * geometry.mtp_depth * 2 * geometry.hidden**2
+        self.matrices = (sum(kind.weights(geometry) for kind in kinds) + mtp_projections) / mesh.tensor
+        expert_ranks = mesh.expert * mesh.expert_tensor
+        self.experts = sum(kind.routed_weights(geometry)[0] for kind in kinds) / expert_ranks
+        self.expert_replicas = mesh.world // (mesh.pipeline * expert_ranks)
+
+        self.execution = Execution(
+            recomputes=args.recompute_granularity == "full",
+            layers_per_checkpoint=args.recompute_num_layers or 1,
+            stores_attention_logits=not run.backend.uses_te,
+            matrix_state_bytes=4 if "muon" in args.optimizer else 8,
+        )
+
+
+def stages_of(run: Run, patches: Sequence[Patch]) -> list[Stage]:
+    """One rank of each pipeline stage, with the patches' estimates applied. May raise `CannotEstimate`."""
+    require_known_architecture(run.geometry)
+    if flags := run.weight_sharding_flags + [flag for flag in _NOT_MODELLED if run.flags.get(flag)]:
+        raise CannotEstimate(f"there is no formula for --{flags[0]}")
+    stages = [Stage(run, index) for index in range(run.mesh.pipeline)]
+    for stage in stages:
+        for patch in patches:
+            for estimate in patch.estimates:
+                estimate(stage, run.patches[patch.name])
+    return stages
+
+
+def _layers_of_stage(run: Run, index: int) -> str:
+    geometry, stages = run.geometry, run.mesh.pipeline
+    if len(geometry.pattern_parts) > 1:
+        return "".join(geometry.pattern_parts[index::stages])
+    ends = {0: run.args.decoder_first_pipeline_num_layers, stages - 1: run.args.decoder_last_pipeline_num_layers}
+    fixed = {stage: count * geometry.symbols_per_layer for stage, count in ends.items() if count}
+    even = math.ceil((len(geometry.layers) - sum(fixed.values())) / max(1, stages - len(fixed)))
+    start = sum(fixed.get(earlier, even) for earlier in range(index))
+    return geometry.layers[start : start + fixed.get(index, even)]
