@@ -16,6 +16,8 @@ from pathlib import Path
 from typing import Any
 
 Result = dict[str, Any]
+LIBRARIES = "transformer_engine", "apex", "amp_C", "fused_weight_gradient_mlp_cuda", "fused_layer_norm_cuda"
+_ENVIRONMENT = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True", "NVTE_USE_CUTLASS_GROUPED_GEMM": "1"}
 
 
 @dataclass(frozen=True)
@@ -28,11 +30,15 @@ class Job:
     steps: int = 5
     profile: bool = False
     """Profile one more step, after the timed ones."""
+    hide_libraries: bool = False
+    """Run as if Transformer Engine and apex were not installed."""
+    is_peer: bool = False
+    """Fail unless the model has Transformer Engine's layers, and none of our kernels."""
 
 
 def run_jobs(jobs: Sequence[Job], together: bool = False) -> Iterator[Result]:
     """One after the other, while the next two do their imports; or all at once, where time is not measured."""
-    environment = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"} | dict(os.environ)
+    environment = _ENVIRONMENT | dict(os.environ)
     with tempfile.TemporaryDirectory() as name:
 
         def begin(index: int) -> tuple[Job, Path, subprocess.Popen[bytes]]:
@@ -76,6 +82,7 @@ def _result(job: Job, folder: Path) -> Result:
 def _main(job: Job, folder: Path) -> None:
     import torch
 
+    sys.modules.update(dict.fromkeys(LIBRARIES if job.hide_libraries else ()))
     trainer = import_module(f"benchmarks.{job.trainer}_job")
     sys.stdin.read()
     ends, tokens, extras = trainer.run(job, folder)

@@ -9,8 +9,10 @@ from matplotlib.figure import Figure
 from benchmarks.datasets import mixed_lengths, random_dataset
 from benchmarks.jobs import Job, run_jobs
 from benchmarks.report import Report, Row, arguments
-from benchmarks.throughput import STOCK_HYBRID
+from benchmarks.throughput import STOCK
 
+_FULL_RECOMPUTE = "--recompute-granularity full --recompute-method uniform --recompute-num-layers 1"
+STOCK_HYBRID = f"--recipe hybrid-1b {STOCK} {_FULL_RECOMPUTE}"
 OURS = "--recipe hybrid-1b-1m"
 _WHOLE = "--set megatron.dataloader-inter-document-masking=false"
 CASES = {
@@ -51,6 +53,7 @@ def main() -> None:
                 name,
                 f"{ARGUMENTS[name]} --seq-length {tokens} --data-path {data}",
                 warm_up=1,
+                is_peer=name == "stock",
                 steps=max(2, 98_304 // tokens),
             )
             for name, tokens in cases

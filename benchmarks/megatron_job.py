@@ -10,12 +10,15 @@ from typing import Any
 
 import megatron.training.training  # noqa: F401  (slow, so done while the job waits its turn)
 import torch
+from megatron.training import get_args
 from megatron.training.callbacks import Callback, CallbackContext
 
 from benchmarks.jobs import Job, Result
 from yunmo_megatron.cli.parser import parse_command_line
 from yunmo_megatron.cli.training import launch_options, recipe_layers, training_plan
 from yunmo_megatron.planning.footprint import estimate
+from yunmo_megatron.planning.stage import stages_of
+from yunmo_megatron.registry import Handle
 from yunmo_megatron.training import launch
 from yunmo_megatron.training.metrics import read_metrics
 
@@ -56,16 +59,37 @@ class Clock(Callback):
                     self.kernel_ms[event.name[:200]] += event.device_time / 1e3
 
 
+class PeerCheck(Callback):
+    """A peer that fell back to slower layers, or ran our kernels, would make every ratio meaningless."""
+
+    def __init__(self, handle: Handle) -> None:
+        self.handle = handle
+
+    def on_train_end(self, context: CallbackContext) -> None:
+        modules = [module for chunk in context.model for module in chunk.modules()]
+        linears = [
+            module for module in modules if type(module).__name__.startswith("TE") and hasattr(module, "fp8_meta")
+        ]
+        ours = {type(module).__name__ for module in modules if type(module).__module__.startswith("yunmo_")}
+        assert linears and ours <= {"_NoRotary"}, (
+            f"the peer has {len(linears)} of Transformer Engine's layers, and {ours}"
+        )
+        assert any(linear.fp8 for linear in linears) == bool(get_args().fp8)
+        assert set(self.handle.report()) <= {"compat", "kernel-presets", "attention-init"}
+
+
 def run(job: Job, folder: Path) -> tuple[list[float], int, Result]:
     steps, clock = job.warm_up + job.steps + job.profile, Clock(job)
     own = f"--train-iters {steps} --metrics {folder}/metrics --log-dir {folder}"
     args = parse_command_line(["train", *shlex.split(f"{own} {job.arguments}")])
     plan = training_plan(recipe_layers(args))
-    launch.train(plan, replace(launch_options(args), callbacks=lambda _: [clock]))
+    launch.train(
+        plan, replace(launch_options(args), callbacks=lambda handle: [clock, *[PeerCheck(handle)] * job.is_peer])
+    )
     records, flags = read_metrics(folder / "metrics"), plan.flags
     tokens = flags["seq-length"] * flags.get("global-batch-size", flags["micro-batch-size"])
     timed = records[job.warm_up : job.warm_up + job.steps]
-    planned = estimate(plan, 1)
+    planned = estimate(stages_of(plan.describe(1), plan.selection.patches))
     extras = {
         "GFLOP/token": statistics.median(r.get("mfu", 0) * 989e3 / r["tokens_per_second"] for r in timed),
         "optimizer, ms": statistics.median(clock.optimizer_ms),

@@ -1,4 +1,4 @@
-"""Tokens per second on one GPU: ours, stock Megatron without Transformer Engine, and transformers + Liger."""
+"""Tokens per second on one GPU: ours beside stock Megatron with Transformer Engine, in bf16 and in FP8."""
 
 import re
 import statistics
@@ -11,39 +11,50 @@ from benchmarks.jobs import Job, Result, run_jobs
 from benchmarks.report import Report, Row, arguments
 
 NOMINAL_TFLOPS = 989
-STOCK = "--no-patch fused-loss,fused-ops,activation-checkpointing"
-"""Leaves `compat`, `attention-init` and the kernel presets."""
-STOCK_HYBRID = (
-    f"--recipe hybrid-1b {STOCK} --recompute-granularity full --recompute-method uniform --recompute-num-layers 1"
+NONE_OF_OURS = "--no-patch fused-loss,fused-ops,activation-checkpointing"
+"""Leaves `compat`, without which Megatron does not start, `attention-init` for MLA's geometry, and kernel presets."""
+STOCK = (
+    f"{NONE_OF_OURS} --transformer-impl transformer_engine --cross-entropy-loss-fusion --cross-entropy-fusion-impl te"
 )
-_DENSE, _HYBRID = "--recipe dense-1b", "--recipe hybrid-1b --patch muonclip"
-_EXPERTS = (
-    f"{_DENSE} --num-layers 12 --hidden-size 1024 --num-attention-heads 8 --num-query-groups 4 --vocab-size 65536 "
-    "--num-experts 64 --moe-router-topk 8 --moe-ffn-hidden-size 768 --moe-router-dtype fp32 --micro-batch-size 8"
+STOCK_EXPERTS = f"{STOCK} --moe-permute-fusion --moe-router-fusion"
+FP8 = "--fp8-format hybrid --fp8-recipe delayed --fp8-amax-history-len 1024 --fp8-amax-compute-algo max"
+_ALL_KEPT = "--no-patch activation-checkpointing"
+_ONE_RANK = (
+    "--no-patch muonclip,ulysses --pipeline-model-parallel-size 1 --context-parallel-size 1 "
+    "--expert-model-parallel-size 1 --set megatron.use-distributed-optimizer=false "
+    "--set megatron.overlap-grad-reduce=false --set megatron.dataloader-inter-document-masking=false"
 )
-JOBS = {
-    "dense": [
-        Job("ours, MuonClip, micro-batch 8", f"{_DENSE} --patch muonclip", profile=True),
-        Job("ours, Adam, micro-batch 8", _DENSE),
-        Job("transformers + Liger, micro-batch 8", "8", "transformers"),
-        Job("stock, Adam, micro-batch 1", f"{_DENSE} {STOCK},attention-init --micro-batch-size 1", warm_up=1, steps=2),
-        Job(
-            "stock + attention-init, its Muon, micro-batch 2",
-            f"{_DENSE} {STOCK} --optimizer muon --micro-batch-size 2",
-            steps=3,
-        ),
-    ],
-    "hybrid": [
-        Job("ours, MuonClip, keep_layers=30", f"{_HYBRID} --set activation-checkpointing.keep_layers=30", profile=True),
-        Job("ours, MuonClip, all layers recomputed", _HYBRID),
-        Job("stock + attention-init, Adam, full recompute", STOCK_HYBRID),
-    ],
-    "experts": [
-        Job("ours, Adam, micro-batch 8", _EXPERTS, profile=True),
-        Job("the same with stock's loop over experts", f"{_EXPERTS} --set fused-ops.grouped_experts=false", steps=3),
-        Job("stock + attention-init, Adam, micro-batch 8", f"{_EXPERTS} {STOCK}", steps=3),
-    ],
+MODELS = {
+    "dense-1b": "--recipe dense-1b",
+    "hybrid-1b": f"--recipe hybrid-1b {_ALL_KEPT}",
+    "llama-8b-slice": (
+        "--recipe dense-1b --num-layers 8 --hidden-size 4096 --ffn-hidden-size 14336 --vocab-size 65536 "
+        "--seq-length 8192 --micro-batch-size 2 --global-batch-size 8"
+    ),
+    "kimi-linear-slice": (
+        f"--recipe kimi-linear-48b {_ONE_RANK} {_ALL_KEPT} --hybrid-layer-pattern K-KEKE+E --num-experts 32 "
+        "--vocab-size 65536 --seq-length 32768 --global-batch-size 2"
+    ),
+    "64-experts": (
+        "--recipe dense-1b --num-layers 12 --hidden-size 1024 --num-attention-heads 8 --num-query-groups 4 "
+        "--vocab-size 65536 --num-experts 64 --moe-router-topk 8 --moe-ffn-hidden-size 768 --moe-router-dtype fp32"
+    ),
 }
+
+
+def jobs_of(name: str) -> list[Job]:
+    """Ours first, then the peers. Adam, unless a job's name says otherwise."""
+    model = MODELS[name]
+    stock = f"{model} {STOCK_EXPERTS if '--num-experts' in model else STOCK}"
+    jobs = [Job("ours", model, profile=True)]
+    if name in ("dense-1b", "hybrid-1b"):
+        jobs.append(Job("ours, no Transformer Engine or apex", model, hide_libraries=True))
+        jobs.append(Job("ours, MuonClip", f"{model} --patch muonclip"))
+    jobs += [Job("stock, bf16", stock, is_peer=True), Job("stock, FP8", f"{stock} {FP8}", is_peer=True)]
+    return jobs + [Job("transformers + Liger", "8", "transformers")] * (name == "dense-1b")
+
+
+JOBS = {name: jobs_of(name) for name in MODELS}
 _KINDS = {
     "max logits": "_max_logits",
     "attention": "sdpa|fmha|flash|cudnn|^_(forward|backward|prepare|round)$",
