@@ -1,6 +1,8 @@
 """Running a function on real ranks, each in a process of its own."""
 
 import contextlib
+import functools
+import importlib
 import multiprocessing
 import os
 import pickle
@@ -10,6 +12,7 @@ import sys
 import tempfile
 import time
 import traceback
+from concurrent.futures import ProcessPoolExecutor
 from multiprocessing.connection import wait
 from pathlib import Path
 
@@ -69,14 +72,32 @@ def _run_rank(function, args, environment, backend, folder):
     os._exit(0 if result[0] else 1)
 
 
+def _import_without_cuda():
+    """Megatron and FLA start CUDA as they are imported, and a fork cannot use it then. These slow imports do not."""
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+    for name in ("_dynamo", "_inductor.compile_fx", "distributed.checkpoint", "distributed.fsdp", "utils.tensorboard"):
+        importlib.import_module(f"torch.{name}")
+    importlib.import_module("transformers.modeling_utils")
+
+
+@functools.cache
+def _gpu_parent():
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _import_without_cuda)
+
+
 def launch(function, world=1, *args, backend=None, gpu=False, timeout=300, environment=None):
     """Each rank's result, and what they printed. A rank that was killed gives None."""
-    context, port = multiprocessing.get_context("spawn") if gpu else _FORKS, free_port()
+    inherited = {key: value for key, value in os.environ.items() if key.startswith(("YUNMO_", "HF_"))}
+    job = function, world, args, backend, gpu, timeout, inherited, environment or {}
+    return _gpu_parent().submit(_launch, *job).result() if gpu else _launch(*job)
+
+
+def _launch(function, world, args, backend, gpu, timeout, inherited, environment):
+    context, port = multiprocessing.get_context("fork") if gpu else _FORKS, free_port()
     with tempfile.TemporaryDirectory() as name:
         folder, processes = Path(name), []
         for rank in range(world):
-            own = {key: value for key, value in os.environ.items() if key.startswith(("YUNMO_", "HF_"))}
-            own |= rank_environment(rank, world, port) | (sharing_one_gpu(rank) if gpu else {}) | (environment or {})
+            own = inherited | rank_environment(rank, world, port) | (sharing_one_gpu(rank) if gpu else {}) | environment
             processes.append(context.Process(target=_run_rank, args=(function, args, own, backend, folder)))
             processes[-1].start()
         deadline = time.monotonic() + timeout
