@@ -78,25 +78,60 @@ PROJECT = """
 name = "theirs"
 version = "1"
 [tool.setuptools]
-py-modules = ["sound", "needy", "broken"]
+py-modules = ["sound", "needy", "broken", "hungry"]
 [project.entry-points."yunmo_megatron.patches"]
 sound = "sound:patch"
 needy = "needy:patch"
 broken = "broken:patch"
+hungry = "hungry:patch"
 """
 MODULES = {
     "sound": "patch = Patch('sound', 'Shouts')\npatch.after('shlex:quote')(lambda text, settings: text.upper())",
     "needy": "patch = Patch('needy', 'Needs more', supports={'not-installed': '>1'})\npatch.uses('not_installed:f')",
     "broken": "import not_installed",
+    "hungry": """
+from yunmo_megatron import Option
+patch = Patch("hungry", "Keeps a cache", options={"gib": Option(1)})
+
+@patch.check
+def whole_model(run, options):
+    if run.mesh.pipeline > 1:
+        yield "hungry needs the whole model on a rank."
+
+@patch.estimate
+def cache(stage, options):
+    stage.execution.extra_device_bytes += options["gib"] * 2**30
+""",
 }
 
 
-def test_a_third_partys_patches_load_and_one_that_cannot_matters_only_when_named(tmp_path):
-    (source := tmp_path / "theirs").mkdir()
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    """A folder in which pip has installed a third party's patches."""
+    (source := tmp_path_factory.mktemp("third-party") / "theirs").mkdir()
     (source / "pyproject.toml").write_text(PROJECT)
     for name, body in MODULES.items():
         (source / f"{name}.py").write_text(f"from yunmo_megatron import Patch\n{body}\n")
-    install(source, site := tmp_path / "site")
+    install(source, site := source.parent / "site")
+    return site
+
+
+def test_a_third_partys_patch_refuses_a_layout_and_adds_to_the_memory_estimate(site):
+    def yunmo(command):
+        return python(site, "-m", "yunmo_megatron", *command.split())
+
+    plain, hungry = (
+        json.loads(yunmo(f"plan --json --device cuda --recipe dense-1b {flags}").stdout)["memory"]["device_gib"]
+        for flags in ("", "--patch hungry --set hungry.gib=3")
+    )
+    assert hungry - plain == pytest.approx(3, rel=0.1)
+    layout = "--recipe tiny-dense --patch hungry --pipeline-model-parallel-size 2"
+    refused = yunmo(f"plan {layout}")
+    assert refused.returncode == 2 and "hungry needs the whole model on a rank" in refused.stderr
+    assert "--pipeline-model-parallel-size 1" in refused.stderr  # the planner asked the patch about other layouts
+
+
+def test_a_third_partys_patches_load_and_one_that_cannot_matters_only_when_named(site):
     listed = json.loads(python(site, "-m", "yunmo_megatron", "patches", "--json").stdout)
     assert {"sound", "needy", "broken", "ulysses"} <= {row["name"] for row in listed}
     program = """
