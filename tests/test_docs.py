@@ -24,7 +24,7 @@ from yunmo_megatron.config.recipe import built_in_recipes
 from yunmo_megatron.registry import Catalog
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def in_folder(folder, function, *args):

@@ -8,7 +8,7 @@ import pytest
 from tests.compare import assert_close
 from tests.gpu.test_te_layers import FP8, MODELS
 from tests.gpu.test_training import BATCH
-from tests.runs import tensors, train
+from tests.runs import SMALL, tensors, train
 from tests.training.test_layouts import MLA
 from tests.training.test_other_layers import STOCK, run_script
 
@@ -43,12 +43,21 @@ def test_stock_megatrons_checkpoint_resumes_on_its_own_layers():
     assert run.losses == pytest.approx(json.loads((STOCK / "losses.json").read_text()), rel=3e-3)
 
 
-def test_a_scripts_flat_optimizer_buffers_move_to_te(tmp_path):
+@pytest.mark.parametrize(
+    ("model", "first", "second"),
+    [
+        (f"--recipe {STOCK}/recipe.yaml", OURS, THEIRS),
+        ("--recipe tiny-dense", THEIRS, OURS),
+    ],
+    ids=["experts-to-te", "dense-from-te"],
+)
+def test_a_scripts_flat_optimizer_buffers_move(tmp_path, model, first, second):
     """Under `run`, the distributed optimizer saves in Megatron's default format."""
-    flags = f"--recipe {STOCK}/recipe.yaml"
-    unbroken = run_script(tmp_path, flags, f"--save {tmp_path}/saved --save-interval 4", gpu=True)
-    resumed = train(f"{flags} --load {tmp_path}/saved --ckpt-step 4 {THEIRS} --allow-change all", gpu=True)
-    assert resumed.losses == pytest.approx(unbroken.losses[4:], rel=3e-3)
+    flags = f"--bf16 --use-distributed-optimizer --train-iters 6 --data-path {STOCK}/../manifest-v1/text {SMALL}"
+    unbroken = run_script(tmp_path, model, f"{flags} {first} --save {tmp_path}/saved --save-interval 3", gpu=True)
+    assert "dp_reshardable" in unbroken.output
+    resumed = run_script(tmp_path, model, f"{flags} {second} --load {tmp_path}/saved --ckpt-step 3", gpu=True)
+    assert resumed.losses == pytest.approx(unbroken.losses[3:], rel=3e-3)
 
 
 def test_run_follows_a_script_that_builds_te_layers_itself(tmp_path):
