@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 import tempfile
 from functools import partial
 from importlib.util import find_spec
@@ -201,7 +202,7 @@ def test_a_recompute_under_the_graph_safe_tracker_draws_the_first_masks(checkpoi
 @pytest.mark.parametrize("core", ["", "--window-size 511,0"], ids=["our-core", "their-core"])
 def test_the_clip_acts_as_on_our_layers(checkpoints, core):
     common = f"{DENSE} {BATCH} --bf16 --patch muonclip --set muonclip.qk_clip_tau=2 --train-iters 5"
-    common += f" --load {checkpoints('dense')} --finetune"
+    common += f" --load {checkpoints('dense')} --finetune --allow-change window-size"
     ours, theirs = train(common, gpu=True), train(f"{common} {TE} {core}", gpu=True)
     assert ours.records[0]["clipped_heads"] > 0 and ("Transformer Engine's core attention (" in theirs.output) == bool(
         core
@@ -211,6 +212,9 @@ def test_the_clip_acts_as_on_our_layers(checkpoints, core):
 
 
 def test_a_run_says_which_patches_and_changes_are_idle(checkpoints):
-    output = gradients(f"{DENSE} {TE}", checkpoints("dense"))[0].output
-    assert "Not fired: attention-init" in output and "(Transformer Engine's core attention stays)" in output
-    assert all(f"Idle: fused-ops.{name} (" in output for name in ("swiglu_in_products", "fused_adam", "rotary_kernel"))
+    run = gradients(f"{DENSE} {TE}", checkpoints("dense"))[0]
+    idle = dict(re.findall(r"^Idle: (\S+) \((.*)\)$", run.output, re.MULTILINE))
+    print(fired(run), idle)
+    assert "attention-init" not in fired(run)
+    assert idle["attention-init.fused_core_attention"] == "Transformer Engine's core attention stays"
+    assert {f"fused-ops.{name}" for name in ("swiglu_in_products", "fused_adam", "rotary_kernel")} <= idle.keys()

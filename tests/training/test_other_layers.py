@@ -38,8 +38,8 @@ def test_stock_megatrons_checkpoint_from_transformer_engine_resumes(world):
 def test_each_conversion_of_that_checkpoint_is_needed():
     expected = json.loads((STOCK / "losses.json").read_text())
     assert train(f"{RESUME_STOCK} --no-load-optim").losses != pytest.approx(expected, rel=3e-3)
-    scrambled = train(f"{RESUME_STOCK} --no-patch compat.reorder_optimizer_buffers")
-    assert scrambled.losses[1] != pytest.approx(expected[1], rel=1e-2)
+    scrambled = train(f"{RESUME_STOCK} --no-patch compat.reorder_optimizer_buffers", succeeds=False)
+    assert "not finite at step 6" in scrambled.output  # weights were read as second moments
     assert not train(f"{RESUME_STOCK} --no-patch compat.skip_random_state_of_other_device", succeeds=False).losses
 
 
