@@ -57,7 +57,7 @@ def jobs_of(name: str) -> list[Job]:
 JOBS = {name: jobs_of(name) for name in MODELS}
 _KINDS = {
     "max logits": "_max_logits",
-    "attention": "sdpa|fmha|flash|cudnn|^_(forward|backward|prepare|round)$",
+    "attention": "sdpa|fmha|flash|cudnn|^_(attention_forward|attention_backward|prepare_rows|store_dq)$",
     "optimizer and gradient scaling": "_symmetric_product|nvjet_sm90_hsh|_scale_and_add|multi_tensor_apply|Adam",
     "matrix products with SwiGLU or the softmax inside": "^_product$",
     "other matrix products": "nvjet|gemm|Gemm|cutlass",

@@ -21,7 +21,7 @@ patch = Patch(
         *("fp16", "fp8-param-gather", "fp4-param-gather"),
         *("optimizer-cpu-offload", "use-precision-aware-optimizer", "optimizer-cuda-graph"),
     ],
-    serves=["optimizer", "muon-coefficient-type", *ALREADY_SO],
+    serves=["optimizer", "muon-coefficient-type", "log-max-attention-logit", *ALREADY_SO],
     supports=MEGATRON,
     precedes=MODEL,
     changes_maths=True,

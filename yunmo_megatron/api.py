@@ -5,6 +5,7 @@ from typing import Any
 
 from yunmo_megatron.config.engine import TrainingEngineConfig
 from yunmo_megatron.description import Device
+from yunmo_megatron.planning.script import warn_of_unchecked
 from yunmo_megatron.registry import Catalog, Handle, Patch, Request, install, resolve
 
 
@@ -51,4 +52,6 @@ def apply(
         defaults=defaults,
     )
     catalog = Catalog.installed(extra=[item for item in chosen if isinstance(item, Patch)])
-    return install(resolve(request, catalog, visible_device))
+    selection = resolve(request, catalog, visible_device)
+    warn_of_unchecked(selection)
+    return install(selection)

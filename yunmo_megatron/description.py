@@ -12,7 +12,7 @@ from yunmo_megatron.model.mesh import Mesh
 Device = Literal["cpu", "cuda"]
 Options = Mapping[str, Any]
 """One patch's options, by name."""
-Feature = Literal["context-parallelism", "packed-documents", "variable-lengths", "optimizer"]
+Feature = Literal["context-parallelism", "packed-documents", "variable-lengths", "optimizer", "script-checks"]
 """Something that a patch adds to a run, and that other code may ask for without knowing the patch."""
 
 

@@ -9,6 +9,7 @@ patch = Patch(
     "compat",
     default=True,
     order=0,
+    provides=["script-checks"],
     supports=MEGATRON | FLA | {"emerging-optimizers": "==0.3.*"},
     optional_imports=["transformer_engine.pytorch", "apex"],
     precedes=MODEL,

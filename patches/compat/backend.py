@@ -12,6 +12,7 @@ from yunmo_patches import COMPLETE_CONFIG, VALIDATE_ARGS
 if TYPE_CHECKING:
     from megatron.core.transformer.spec_utils import ModuleSpec
     from megatron.training.models.hybrid import HybridModelConfig
+    from torch import Tensor, dtype
 
 changes = Changes()
 _BEFORE_ALL_OTHERS = 1_000_000
@@ -68,6 +69,23 @@ def restore_library_choices(settings: Settings) -> Iterator[None]:
         yield
     finally:
         settings.store(LocalChoices).undo()
+
+
+@changes.wrap("megatron.core.tensor_parallel.layers:_linear_forward", proof=False)
+def logits_in_another_type(
+    original: Callable[..., Tensor],
+    settings: Settings,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    output_dtype: dtype | None,
+) -> Tensor:
+    """For `--output-logit-dtype` stock calls Transformer Engine, whichever layers the run has."""
+    if output_dtype in (None, input.dtype) or (settings.run and settings.run.backend.uses_te):
+        return original(input, weight, bias, output_dtype)
+    from yunmo_patches.mcore.wide_product import wide_linear
+
+    return wide_linear(input, weight, bias, output_dtype)
 
 
 @changes.wrap("megatron.training.models.hybrid:resolve_hybrid_stack_spec")

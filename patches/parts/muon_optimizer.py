@@ -42,7 +42,7 @@ def set_optimizer_flags(arguments: dict[str, Any], settings: Settings) -> None:
     args.use_distributed_optimizer |= args.optimizer == "dist_muon"
     args.optimizer, args.lr, args.weight_decay = "muonclip", options["lr"], options["weight_decay"]
     args.adam_beta1, args.adam_beta2 = options["adamw_betas"]
-    args.adam_eps, args.qk_clip = options["adamw_eps"], False
+    args.adam_eps, args.qk_clip, args.log_max_attention_logit = options["adamw_eps"], False, False  # it does both
 
 
 @changes.before(

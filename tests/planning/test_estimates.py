@@ -62,6 +62,7 @@ def test_the_weights_of_published_models(plan, flags, published):
         "--num-layers 4 --num-experts 4 --moe-layer-freq [0]*3+[1] --moe-ffn-hidden-size 32",
         "--num-layers 4 --num-experts 4 --moe-layer-freq 2 --moe-shared-expert-intermediate-size 64",
         "--mtp-num-layers 1",
+        "--position-embedding-type learned_absolute --max-position-embeddings 200",
     ],
 )
 def test_the_count_is_that_of_the_model_that_megatron_builds(capsys, start, flags):
@@ -116,3 +117,34 @@ def test_plan_and_train_give_one_answer(flags):
     (status,), output = yunmo(f"plan {D} {flags}")
     run = train(f"{D} --train-iters 1 {flags}", succeeds=status == 0)
     assert run.losses if status == 0 else (run.statuses, run.output) == ([2], output)
+
+
+PIPELINE = "--world-size 2 --pipeline-model-parallel-size 2 --num-layers 4"
+
+
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [
+        (f"{PIPELINE} --decoder-first-pipeline-num-layers 5", "--decoder-first-pipeline-num-layers"),
+        (f"{PIPELINE} --decoder-first-pipeline-num-layers 1 --decoder-last-pipeline-num-layers 1", "other 0 stages"),
+        ("--num-layers 2 --decoder-last-pipeline-num-layers 1", "--decoder-last-pipeline-num-layers"),
+        (f"{PIPELINE} --num-layers-per-virtual-pipeline-stage 3", "a pipeline stage's 2 layers"),
+        ("--lr-decay-style WSD", "--lr-wsd-decay-iters"),
+        ("--num-experts 4 --moe-router-topk 5", "--moe-router-topk 5"),
+        ("--num-experts 4 --moe-router-num-groups 3 --moe-router-group-topk 1", "--moe-router-num-groups 3"),
+        ("--log-interval 0", "--log-interval"),
+        ("--num-query-groups 0", "--num-query-groups"),
+        ("--global-batch-size 0", "--global-batch-size"),
+        ("--kv-channels 7", "even width"),
+        ("--hidden-size 62", "--kv-channels"),
+        ("--min-lr 1", "--min-lr"),
+        ("--max-position-embeddings 8", "--max-position-embeddings"),
+        ("--optimizer muon --muon-tp-mode layer_sharded", "--muon-no-split-qkv"),
+    ],
+)
+def test_a_value_that_cannot_work_is_refused(plan, flags, named):
+    assert named in plan(f"--recipe tiny-dense {flags}")
+
+
+def test_an_uneven_pipeline_that_adds_up_is_accepted(plan):
+    assert plan(f"--recipe tiny-dense {PIPELINE} --decoder-first-pipeline-num-layers 3")["fits"]

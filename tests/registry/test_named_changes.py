@@ -2,7 +2,7 @@
 
 import pytest
 
-from yunmo_megatron import Changes, ConfigError, Patch
+from yunmo_megatron import Changes, ConfigError, Patch, apply
 
 UPSTREAM = "def first(x):\n    return x\ndef second(x):\n    return x"
 
@@ -46,3 +46,10 @@ def test_a_misspelt_one_is_refused(module, applied, patch):
     module("up", UPSTREAM)
     with pytest.raises(ConfigError, match="double"):
         applied(patch, without=["two-changes.duoble"])
+
+
+def test_a_check_that_nothing_would_call_gets_a_warning(caplog):
+    patch = Patch("picky", "Refuses every run.")
+    patch.check(lambda run, options: ["No."])
+    apply([patch], defaults=False).undo()
+    assert "not checked for: picky" in caplog.text

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.runs import SMALL, Run, train, yunmo
+from tests.compare import assert_close
+from tests.runs import SMALL, Run, gradients, train, yunmo
 from tests.training.test_commands import SCRIPT
 from yunmo_megatron.cli import main
 from yunmo_megatron.training.metrics import read_metrics
@@ -107,3 +108,22 @@ def test_a_choice_that_cannot_work_is_refused(broken_te, monkeypatch, capsys, fl
     monkeypatch.syspath_prepend(broken_te)
     assert main(["plan", "--device", "cuda", "--recipe", "tiny-dense", *flags.split()]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_a_flag_that_a_patch_serves_keeps_our_layers():
+    run = train("--recipe tiny-dense --num-layers 1 --train-iters 1 --patch muonclip --log-max-attention-logit")
+    assert "ours (" in run.output and run.records[0]["max_logit"] > 0
+
+
+def test_logits_in_fp32_need_no_transformer_engine(start):
+    flags, checkpoint = f"--recipe tiny-dense {SMALL} --bf16", start("--recipe tiny-dense")
+    run, wide = gradients(f"{flags} --output-logit-dtype fp32", checkpoint)
+    plain_run, plain = gradients(flags, checkpoint)
+    assert run.losses != plain_run.losses and run.losses == pytest.approx(plain_run.losses, rel=1e-3)
+    assert_close(wide, plain, 3e-2)
+
+
+def test_a_scripts_run_is_checked_with_the_recipes_own_sections(tmp_path):
+    run = run_script(tmp_path, "--recipe tiny", "--qk-layernorm --q-lora-rank 16 --train-iters 1")
+    (status,), said = yunmo("plan --recipe tiny --qk-layernorm --q-lora-rank 16")
+    assert run.statuses == [status] == [2] and said.endswith(run.output.partition("error: ")[2])

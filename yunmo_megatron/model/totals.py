@@ -26,7 +26,14 @@ def count_parameters(geometry: Geometry) -> int:
     """Matrices and embeddings, without multi-token prediction. Norms, biases and convolutions add a thousandth."""
     require_known_architecture(geometry)
     embeddings = geometry.vocabulary * geometry.hidden * (1 + geometry.args.untie_embeddings_and_output_weights)
-    return _layer_weights(geometry, geometry.layers) + embeddings
+    return _layer_weights(geometry, geometry.layers) + embeddings + position_weights(geometry)
+
+
+def position_weights(geometry: Geometry) -> int:
+    """Those of learned position embeddings, which tensor parallelism does not split."""
+    args = geometry.args
+    learned = args.position_embedding_type == "learned_absolute" and not args.use_rotary_position_embeddings
+    return (args.max_position_embeddings or args.seq_length or 0) * geometry.hidden * learned
 
 
 def count_mtp_parameters(geometry: Geometry) -> int:

@@ -1,13 +1,21 @@
 """Whose layers a run uses. This is the only place that decides it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from importlib.util import find_spec
+from typing import Any
 
 from yunmo_megatron.description import Backend, Device
 from yunmo_megatron.model.geometry import Geometry
 from yunmo_megatron.model.layers import LAYER_KINDS
 from yunmo_megatron.planning.flags import Flags
 from yunmo_megatron.planning.review import te_flags
+from yunmo_megatron.registry import Patch
+
+
+def unserved_flags(flags: Mapping[str, Any], patches: Iterable[Patch]) -> Flags:
+    """The flags that are left to Megatron, since none of these patches takes them over."""
+    served = {flag for patch in patches for flag in patch.serves}
+    return {flag: value for flag, value in flags.items() if flag not in served}
 
 
 def choose_backend(flags: Flags, geometry: Geometry) -> Backend:
@@ -29,8 +37,8 @@ def backend_problems(backend: Backend, flags: Flags, geometry: Geometry, device:
         yield f"{needs or backend.reason} needs Transformer Engine's layers, and those need a GPU. Drop that on CPU."
     elif find_spec("transformer_engine") is None:
         yield (
-            f"{needs or backend.reason} needs Transformer Engine, which is not installed. Install it (the extra [te]; "
-            "see docs/installing.md), or drop that."
+            f"{needs or backend.reason} needs Transformer Engine, which is not installed. On a machine with a GPU, "
+            "install it (the extra [te]; see docs/installing.md). Otherwise drop that."
         )
 
 

@@ -8,9 +8,10 @@ from yunmo_megatron.errors import ConfigError
 from yunmo_megatron.model.geometry import require_positive
 from yunmo_megatron.model.layers import layer_kind
 from yunmo_megatron.model.mesh import Mesh
-from yunmo_megatron.planning.backend import backend_problems
+from yunmo_megatron.planning.backend import backend_problems, unserved_flags
 from yunmo_megatron.planning.layout import layout_problems, suggest_layout
 from yunmo_megatron.planning.review import review_flags
+from yunmo_megatron.planning.values import value_problems
 from yunmo_megatron.registry import Patch
 
 
@@ -23,8 +24,7 @@ def check_run(run: Run, patches: Sequence[Patch], installed: Iterable[Patch] = (
         patches: Those that are on.
         installed: Those that could be, for naming one that provides what is missing.
     """
-    served = {flag for patch in patches for flag in patch.serves}
-    flags = {flag: value for flag, value in run.flags.items() if flag not in served}
+    flags = unserved_flags(run.flags, patches)
     findings = review_flags(flags, on_te=run.backend.uses_te, device=run.device, own_script=run.own_script)
     problems = [*backend_problems(run.backend, flags, run.geometry, run.device), *findings.refusals]
 
@@ -59,6 +59,7 @@ def _training_problems(run: Run) -> Iterator[str]:
         yield "--train-iters must be set, and positive."
     if "lr" not in run.flags and "optimizer" not in run.features:
         yield "--lr must be set."
+    yield from value_problems(run)
 
 
 def _missing_features(run: Run, installed: Iterable[Patch]) -> Iterator[str]:

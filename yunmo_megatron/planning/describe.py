@@ -7,7 +7,7 @@ from yunmo_megatron.config import ModelGeometry, TrainingEngineConfig
 from yunmo_megatron.description import Device, Options, Precision, Run
 from yunmo_megatron.model.geometry import Geometry
 from yunmo_megatron.model.mesh import Mesh
-from yunmo_megatron.planning.backend import choose_backend
+from yunmo_megatron.planning.backend import choose_backend, unserved_flags
 from yunmo_megatron.planning.flags import Flags
 from yunmo_megatron.registry import Patch
 
@@ -34,7 +34,7 @@ def describe(
     """
     geometry = Geometry.of(args, model)
     return Run(
-        backend=choose_backend(flags, geometry),
+        backend=choose_backend(unserved_flags(flags, patches), geometry),
         geometry=geometry,
         mesh=Mesh.of(args, world),
         precision=Precision(

@@ -39,7 +39,8 @@ def estimate(stages: Sequence[Stage]) -> Footprint:
 def _state_bytes(stage: Stage) -> float:
     mesh, element = stage.run.mesh, stage.run.precision.element_bytes
     master = 4 * (element == 2)
-    dense = stage.embeddings * (master + 8) + stage.matrices * (master + stage.execution.matrix_state_bytes)
+    moments = 4 if stage.run.args.optimizer in ("sgd", "lion") else 8
+    dense = stage.embeddings * (master + moments) + stage.matrices * (master + stage.execution.matrix_state_bytes)
     experts = stage.experts * (master + stage.execution.matrix_state_bytes)
     if stage.run.args.use_distributed_optimizer:
         dense, experts = dense / (mesh.data * mesh.context), experts / stage.expert_replicas

@@ -81,11 +81,25 @@ def _problems(run: Run) -> Iterator[str]:
 def _pipeline_problems(run: Run) -> Iterator[str]:
     args, geometry, stages = run.args, run.geometry, run.mesh.pipeline
     parts = len(geometry.pattern_parts)
-    uneven = args.decoder_first_pipeline_num_layers, args.decoder_last_pipeline_num_layers
+    ends = [size for size in (args.decoder_first_pipeline_num_layers, args.decoder_last_pipeline_num_layers) if size]
     count = len(geometry.layers) // geometry.symbols_per_layer
     count += args.account_for_embedding_in_pipeline_split + args.account_for_loss_in_pipeline_split
     if parts > 1:
         if parts % stages or stages == 1:
             yield f"The {parts} parts of --hybrid-layer-pattern do not divide among {stages} pipeline stages."
-    elif count % stages and not (any(uneven) or args.pipeline_model_parallel_layout):
+        return
+    if args.pipeline_model_parallel_layout:  # Megatron checks such a layout against the layers
+        return
+    layers, others = count - sum(ends), stages - len(ends)
+    if ends and (others < 0 or layers < 0 or bool(layers) != bool(others) or layers % max(others, 1)):
+        yield (
+            f"With {' and '.join(map(str, ends))} of the {count} layers in the first or last pipeline stage, the rest "
+            f"do not divide among the other {max(others, 0)} stages. Change --decoder-first-pipeline-num-layers or "
+            "--decoder-last-pipeline-num-layers."
+        )
+    elif layers % max(others, 1):
         yield f"{count} layers do not divide among {stages} pipeline stages."
+    for flag in ("num-layers-per-virtual-pipeline-stage", "num-virtual-stages-per-pipeline-rank"):
+        divisor = run.flags.get(flag) or 1
+        if uneven := [size for size in (*ends, layers // max(others, 1)) if size % divisor]:
+            yield f"--{flag} {divisor} does not divide a pipeline stage's {uneven[0]} layers."

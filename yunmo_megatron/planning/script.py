@@ -1,5 +1,6 @@
 """The description of a run whose flags a user's script parses, under `yunmo run` or `apply`."""
 
+import logging
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
@@ -8,12 +9,21 @@ from yunmo_megatron.planning.checks import check_run
 from yunmo_megatron.planning.describe import describe
 from yunmo_megatron.planning.flags import flags_of_namespace
 from yunmo_megatron.planning.options import move_flags_to_options
-from yunmo_megatron.registry import Settings
+from yunmo_megatron.registry import Selection, Settings
 
 
 def typed_flags() -> set[str]:
     """The names of the flags on this process's command line."""
     return {word[2:].partition("=")[0].replace("_", "-") for word in sys.argv[1:] if word.startswith("--")}
+
+
+def warn_of_unchecked(selection: Selection) -> None:
+    """Name the patches whose checks will not run, since no patch shows them the script's flags."""
+    unchecked = [patch.name for patch in selection.patches if patch.checks]
+    if unchecked and "script-checks" not in selection.features:
+        logging.getLogger(__name__).warning(
+            f"WARNING: without the patch 'compat', a script's flags are not checked for: {', '.join(unchecked)}."
+        )
 
 
 def describe_script(args: Namespace, in_force: Sequence[Settings]) -> list[str]:

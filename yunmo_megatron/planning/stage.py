@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from yunmo_megatron.description import Run
 from yunmo_megatron.model.execution import Execution
 from yunmo_megatron.model.layers import CannotEstimate, layer_kind
-from yunmo_megatron.model.totals import require_known_architecture
+from yunmo_megatron.model.totals import position_weights, require_known_architecture
 from yunmo_megatron.registry import Patch
 
 GIB = 2**30
@@ -37,7 +37,7 @@ class Stage:
         self.vocabulary_weights = geometry.vocabulary * geometry.hidden / mesh.tensor
         embeds = self.first or (self.last and geometry.mtp_depth > 0)
         tables = embeds + self.last if args.untie_embeddings_and_output_weights else embeds or self.last
-        self.embeddings = self.vocabulary_weights * tables
+        self.embeddings = self.vocabulary_weights * tables + embeds * position_weights(geometry)
         kinds = list(map(layer_kind, self.layers))
         mtp_projections = self.last * geometry.mtp_depth * 2 * geometry.hidden**2
         self.matrices = (sum(kind.weights(geometry) for kind in kinds) + mtp_projections) / mesh.tensor
@@ -49,7 +49,7 @@ class Stage:
             recomputes=args.recompute_granularity == "full",
             layers_per_checkpoint=args.recompute_num_layers or 1,
             stores_attention_logits=not run.backend.uses_te,
-            matrix_state_bytes=4 if "muon" in args.optimizer else 8,
+            matrix_state_bytes=8 if args.optimizer in ("adam", "soap") else 4,
         )
 
 

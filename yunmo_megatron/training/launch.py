@@ -8,7 +8,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +20,7 @@ from yunmo_megatron.planning.dataset import choose_data
 from yunmo_megatron.planning.defaults import choose_flags, require_a_device
 from yunmo_megatron.planning.flags import to_argv
 from yunmo_megatron.planning.plan import Plan
+from yunmo_megatron.planning.script import warn_of_unchecked
 from yunmo_megatron.registry import Catalog, Handle, Request, install, resolve
 from yunmo_megatron.registry.catalog import OUR_DISTRIBUTION
 from yunmo_megatron.registry.manifest import build_manifest
@@ -92,6 +93,7 @@ def run_script(plan: Plan, options: LaunchOptions, script: Path, arguments: Sequ
     """The script sees the recipe's Megatron flags, then its own arguments. Its output is left alone."""
     if not script.exists():
         raise ConfigError(f"The script {script} does not exist.")
+    warn_of_unchecked(plan.selection)
     manifest = build_manifest(plan.selection)
     metrics = MetricsFile(options.metrics) if options.metrics and rank() == 0 else None
     with _rank_of_a_job(plan, manifest, options, capture=False) as (_, display):
@@ -124,6 +126,7 @@ def _patched(plan: Plan, display: Display, run: Run | None = None) -> Iterator[t
     for patch in hooks.PATCHES:
         catalog.add(patch, OUR_DISTRIBUTION)
     selection = resolve(Request(named=list(catalog.patches)), catalog, lambda: plan.selection.device)
+    selection = replace(selection, engine=plan.selection.engine, model=plan.selection.model)
     with install(plan.selection, run) as handle, install(selection, run) as launcher:
         launcher.settings[hooks.PATCHES[0].name].offer(job)
         yield handle, job
