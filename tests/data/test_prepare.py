@@ -37,15 +37,6 @@ def texts_in(prefix):
     return [bytes(part[:-1].tolist()).decode() for part in np.split(tokens, np.flatnonzero(tokens == 256) + 1)[:-1]]
 
 
-@pytest.fixture
-def prepare(tmp_path):
-    def run(name, content, *flags):
-        (tmp_path / name).write_bytes(content)
-        return main(["prepare", str(tmp_path / name), "--output", str(tmp_path / "out/data"), *flags])
-
-    return run
-
-
 def parquet(texts):
     sink = pyarrow.BufferOutputStream()
     pyarrow.parquet.write_table(pyarrow.table({"text": texts}), sink, row_group_size=2)

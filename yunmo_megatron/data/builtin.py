@@ -1,13 +1,16 @@
 """The built-in corpus, which needs no download: the running Python's standard-library source and help topics."""
 
+import logging
 import platform
 import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
 from filelock import FileLock
 
 from yunmo_megatron.config.files import cache_directory
+from yunmo_megatron.data.indexed import check_dataset, read_description
 from yunmo_megatron.data.prepare import write_dataset
 from yunmo_megatron.data.tokenizers import load_tokenizer
 from yunmo_megatron.errors import ConfigError
@@ -37,7 +40,9 @@ def builtin_corpus(tokenizer_name: str = "bytes") -> Path:
     """
     tokenizer = load_tokenizer(tokenizer_name)
     folder = cache_directory() / "corpora"
-    prefix = folder / f"python-{platform.python_version()}-{tokenizer.record()['fingerprint'][:12]}-v1"
+    record = tokenizer.record()
+    # Checkpoints record this path. Under another name, or with the files replaced, their runs could not resume.
+    prefix = folder / f"python-{platform.python_version()}-{record['fingerprint'][:12]}-v1"
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / ".lock"):
@@ -47,4 +52,19 @@ def builtin_corpus(tokenizer_name: str = "bytes") -> Path:
         raise ConfigError(
             f"Cannot write to {folder}: {error.strerror}. Set YUNMO_CACHE_DIR to another folder."
         ) from None
+    if _ends_twice(prefix, record["eod"]):
+        logging.getLogger(__name__).warning(
+            "The cached built-in corpus ends each document in two end tokens. It is kept so that runs on it resume "
+            f"unchanged. If you have none to resume, delete {prefix}.idx, and it is made again with one."
+        )
     return prefix
+
+
+def _ends_twice(prefix: Path, eod: int) -> bool:
+    """Whether a dataset's last two tokens are both `eod`."""
+    check_dataset(prefix)
+    data, description = Path(f"{prefix}.bin"), read_description(prefix)
+    if description is None:
+        return False
+    token_bytes = data.stat().st_size // description["tokens"]
+    return np.memmap(data, f"<u{token_bytes}", "r")[-2:].tolist() == [eod, eod]

@@ -1,4 +1,4 @@
-"""Tokenizers: plain bytes, or any of Hugging Face's. Each document ends in the end-of-document token."""
+"""Tokenizers: plain bytes, or any of Hugging Face's. Each document ends in one end-of-document token."""
 
 import functools
 import hashlib
@@ -23,7 +23,7 @@ class Tokenizer(Protocol):
         """Its `name`, `vocab_size`, `eod` (the end-of-document id), and a `fingerprint` that equivalent ones share."""
 
     def encode(self, texts: Sequence[str]) -> Encoded:
-        """Tokenize each text, and end it with the end-of-document token."""
+        """Tokenize each text, and end it in exactly one end-of-document token. A text of only that is left out."""
 
     def save(self, folder: Path) -> None:
         """Write it to `folder` as files that `AutoTokenizer` loads."""
@@ -31,6 +31,18 @@ class Tokenizer(Protocol):
 
 def _append_eod(tokens: np.ndarray[Any, Any], lengths: Sequence[int], eod: int) -> Encoded:
     return np.insert(tokens.astype(np.int32), np.cumsum(lengths), eod), np.array(lengths) + 1
+
+
+def _cut_after_end(text: str, end: str) -> str | None:
+    """Cut a text that closes with `end`, its repeats and white space, after the first `end`. None if that is all."""
+    cut, position = len(text), len(text.rstrip())
+    while end and text.endswith(end, 0, position):
+        cut, position = position, position - len(end)
+        while position and text[position - 1].isspace():
+            position -= 1
+        if not position:
+            return None
+    return text[:cut]
 
 
 class ByteTokenizer:
@@ -69,6 +81,7 @@ class HuggingFaceTokenizer:
         if ends == [None, None]:
             raise ConfigError(f"The tokenizer '{name}' has no end-of-text token to put between documents.")
         self.eod = next(token for token in ends if token is not None)
+        self.eod_text = self.tokenizer.convert_ids_to_tokens(self.eod)
         self.backend = getattr(self.tokenizer, "backend_tokenizer", None)
         if self.backend is not None:
             self.backend.no_truncation()
@@ -84,10 +97,16 @@ class HuggingFaceTokenizer:
         return {"name": self.name, "fingerprint": fingerprint[:32], "vocab_size": size, "eod": self.eod}
 
     def encode(self, texts: Sequence[str]) -> Encoded:
+        texts = [text for text in (_cut_after_end(text, self.eod_text) for text in texts) if text is not None]
+        if not texts:
+            return np.empty(0, np.int32), np.empty(0, np.int64)
         if self.backend is None:
-            ids = self.tokenizer(list(texts), verbose=False)["input_ids"]
+            ids = self.tokenizer(texts, verbose=False)["input_ids"]
         else:  # on all cores, and without the offsets that the usual call works out
             ids = [encoding.ids for encoding in self.backend.encode_batch_fast(texts)]
+        for document in ids:
+            while document and document[-1] == self.eod:  # from the tokenizer's template, or from the text
+                document.pop()
         lengths = list(map(len, ids))
         return _append_eod(np.fromiter(chain.from_iterable(ids), np.int32, sum(lengths)), lengths, self.eod)
 
