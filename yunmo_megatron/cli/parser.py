@@ -55,11 +55,11 @@ def parse_command_line(argv: list[str]) -> Namespace:
     command("explain", "inspecting", "Show a patch's options, targets and source changes").add_argument("name")
     command("doctor", "inspecting", "Check versions, devices and every patch's targets")
 
-    own = command("prepare", "preparing", "Tokenize text, JSON Lines or Parquet into a Megatron dataset")
+    own = command("prepare", "preparing", "Tokenize text, JSON Lines, CSV, TSV or Parquet into a Megatron dataset")
     own.add_argument("inputs", nargs="+", type=Path, metavar="INPUT", help="files or folders")
     own.add_argument("--output", required=True, type=Path, metavar="PREFIX")
     own.add_argument("--tokenizer", default="bytes", metavar="NAME|DIR|bytes")
-    own.add_argument("--text-key", default="text", help="the field or column that holds the text")
+    own.add_argument("--text-key", metavar="KEY", help="the field or column that holds the text (text)")
     own.add_argument("--by-line", action="store_true", help="each line of a text file is a document")
     own.add_argument("--skip-bad-records", action="store_true", help="count them and go on")
     own.add_argument("--max-record-mib", type=int, default=64, metavar="MIB", help="the largest record (64)")

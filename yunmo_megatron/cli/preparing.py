@@ -1,10 +1,11 @@
-"""The `prepare` command: from text files to a Megatron dataset."""
+"""The `prepare` command: from text files and tables to a Megatron dataset."""
 
 import signal
 import sys
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
+from pathlib import Path
 
 from rich.progress import DownloadColumn, Progress
 
@@ -15,6 +16,7 @@ from yunmo_megatron.errors import ConfigError
 from yunmo_megatron.training.display import make_console
 
 _SKIPS_SHOWN = 10
+_WARNINGS_SHOWN = 10
 
 
 def prepare(args: Namespace) -> None:
@@ -26,7 +28,7 @@ def prepare(args: Namespace) -> None:
     if not 1 <= args.max_record_mib <= 2000:
         raise ConfigError(f"--max-record-mib must be from 1 to 2000, got {args.max_record_mib}.")
     files, console, skipped = find_files(args.inputs, args.output), make_console(sys.stderr), 0
-    tokenizer = load_tokenizer(args.tokenizer)
+    tokenizer, warnings = load_tokenizer(args.tokenizer), 0
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # unwinding removes the partial output
 
     def reject(problem: str) -> None:
@@ -39,6 +41,12 @@ def prepare(args: Namespace) -> None:
         if skipped <= _SKIPS_SHOWN:
             console.print(f"skipped {problem}", soft_wrap=True)
 
+    def warn(message: str) -> None:
+        nonlocal warnings
+        warnings += 1
+        if warnings <= _WARNINGS_SHOWN:
+            console.print(f"WARNING: {message}", style="yellow", soft_wrap=True)
+
     with Progress(
         *Progress.get_default_columns(), DownloadColumn(), console=console, disable=not console.is_terminal
     ) as bar:
@@ -49,8 +57,13 @@ def prepare(args: Namespace) -> None:
             by_line=args.by_line,
             max_record_mib=args.max_record_mib,
             reject=reject,
+            warn=warn,
             track=lambda file: bar.wrap_file(file, task_id=task),
         )
+        for path in files:  # so that a missing column in the last file does not cost hours of tokenizing
+            reader.check(path)
+        if all_checked := all(path in reader.formats for path in files):
+            _warn_of_unused_key(reader, files)
 
         def texts() -> Iterator[str]:
             for path, bytes_done in zip(files, accumulate(sizes), strict=True):
@@ -61,5 +74,20 @@ def prepare(args: Namespace) -> None:
             documents, tokens = write_dataset(texts(), args.output, tokenizer)
         except OSError as error:
             raise ConfigError(f"Cannot write {args.output}: {error.strerror}. Nothing was written.") from None
+    if not all_checked:  # a pipe's format is known only once it has been read
+        _warn_of_unused_key(reader, files)
+    if warnings > _WARNINGS_SHOWN:
+        console.print(f"{warnings - _WARNINGS_SHOWN:,} more warnings are not shown.")
+    plain = [path for path, kind in reader.formats.items() if kind == "text"]
+    if args.text_key is not None and 0 < len(plain) < len(reader.formats):
+        print(f"Read as plain text: {plain[0]}" + f" and {len(plain) - 1:,} more" * (len(plain) > 1) + ".")
     print(f"{documents:,} documents and {tokens:,} tokens written to {args.output}.bin and .idx; {skipped:,} skipped.")
     print(f"Train on them with --data-path {args.output}")
+
+
+def _warn_of_unused_key(reader: Reader, files: Sequence[Path]) -> None:
+    if reader.text_key is not None and files and all(reader.formats[path] == "text" for path in files):
+        reader.warn(
+            f"No input uses --text-key '{reader.text_key}': none is JSON Lines, Parquet or a table with that column. "
+            f"Each {'line' if reader.by_line else 'file'} is one document of plain text."
+        )
