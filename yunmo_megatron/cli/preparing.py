@@ -60,22 +60,22 @@ def prepare(args: Namespace) -> None:
             warn=warn,
             track=lambda file: bar.wrap_file(file, task_id=task),
         )
-        for path in files:  # so that a missing column in the last file does not cost hours of tokenizing
-            reader.check(path)
-        if all_checked := all(path in reader.formats for path in files):
-            _warn_of_unused_key(reader, files)
 
         def texts() -> Iterator[str]:
+            for path in files:  # so that a missing column in the last file does not cost hours of tokenizing
+                reader.check(path)
+            if all_checked := all(path in reader.formats for path in files):
+                _warn_of_unused_key(reader, files)
             for path, bytes_done in zip(files, accumulate(sizes), strict=True):
                 yield from reader.documents(path)
                 bar.update(task, completed=bytes_done)  # pyarrow opens a Parquet file itself, unseen by the bar
+            if not all_checked:  # a pipe's format is known only once it has been read
+                _warn_of_unused_key(reader, files)
 
         try:
             documents, tokens = write_dataset(texts(), args.output, tokenizer)
         except OSError as error:
             raise ConfigError(f"Cannot write {args.output}: {error.strerror}. Nothing was written.") from None
-    if not all_checked:  # a pipe's format is known only once it has been read
-        _warn_of_unused_key(reader, files)
     if warnings > _WARNINGS_SHOWN:
         console.print(f"{warnings - _WARNINGS_SHOWN:,} more warnings are not shown.")
     plain = [path for path, kind in reader.formats.items() if kind == "text"]

@@ -34,7 +34,7 @@ class TextStream:
         file: The open file, at its beginning.
     """
 
-    def __init__(self, path: Path, file: io.BufferedReader) -> None:
+    def __init__(self, path: Path, file: "io.BufferedReader[Any]") -> None:
         stream: Any = file
         magic = file.peek(4)[:4]
         if magic[:2] == b"\x1f\x8b":
