@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from yunmo_megatron import Option, Patch, Settings
 from yunmo_patches import ATTENTION, MEGATRON, MLA, MODEL, VALIDATE_ARGS
 from yunmo_patches.checks.context_parallel import context_problems, estimate_exchange
-from yunmo_patches.parts import kda_across_ranks, sample_zigzag
+from yunmo_patches.parts import kda_across_ranks, sample_zigzag, script_split
 
 if TYPE_CHECKING:
     from megatron.core.transformer.attention import Attention
@@ -40,11 +40,16 @@ patch = Patch(
             choices=("headwise", "chunkwise"),
             flags=("linear-cp-mode",),
         ),
+        "script_split": Option(
+            "auto",
+            "What your own script cuts into zigzag chunks when it packs: the whole sample, or each document",
+            choices=("auto", "sample", "document"),
+        ),
     },
 )
 patch.check(context_problems)
 patch.estimate(estimate_exchange)
-patch.include(sample_zigzag.changes, kda_across_ranks.changes)
+patch.include(sample_zigzag.changes, script_split.changes, kda_across_ranks.changes)
 
 
 @patch.before(VALIDATE_ARGS, "args", proof=False)

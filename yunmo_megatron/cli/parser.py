@@ -97,9 +97,12 @@ def _add_recipe_flags(parser: ArgumentParser, *, trains: bool) -> None:
         "--set", action="append", default=[], metavar="SECTION.KEY=VALUE", help="of engine, model, megatron or a patch"
     )
     parser.add_argument("--metrics", type=Path, metavar="FILE", help="append one JSON object a step")
+    parser.set_defaults(log_dir=None, verbose=False)
     if trains:
         parser.add_argument("--log-dir", type=Path, metavar="DIR", help="for Megatron's output (yunmo-logs/TIME)")
         parser.add_argument("--verbose", action="store_true", help="leave Megatron's output in the terminal")
-        parser.add_argument(
-            "--allow-change", action="append", default=[], metavar="A,B|all", help="resume although these differ"
-        )
+    parser.add_argument(
+        "--allow-change", action="append", default=[], metavar="A,B|all", help="resume although these differ"
+    )
+    parser.add_argument("--audit-interval", type=int, metavar="N", help="steps between comparisons of replicas (100)")
+    parser.add_argument("--no-audit", action="store_true", help="compare neither batches nor weights between ranks")

@@ -32,8 +32,14 @@ def training_plan(layers: list[Recipe]) -> Plan:
 
 def launch_options(args: Namespace) -> launch.LaunchOptions:
     allowed = [name.strip() for names in args.allow_change for name in names.split(",")]
+    if args.audit_interval is not None and args.audit_interval < 1:
+        raise ConfigError("--audit-interval must be at least 1. To switch the audit off, use --no-audit.")
     return launch.LaunchOptions(
-        metrics=args.metrics, log_dir=args.log_dir, verbose=args.verbose, allowed_changes=allowed
+        metrics=args.metrics,
+        log_dir=args.log_dir,
+        verbose=args.verbose,
+        allowed_changes=allowed,
+        audit_interval=None if args.no_audit else args.audit_interval or launch.AUDIT_INTERVAL,
     )
 
 
@@ -53,9 +59,7 @@ def run(args: Namespace) -> int:
         else:
             arguments.append(word)
     plan = make_plan(recipe_layers(args), visible_device)
-    return _status_of(
-        lambda: launch.run_script(plan, launch.LaunchOptions(metrics=args.metrics), args.script, arguments)
-    )
+    return _status_of(lambda: launch.run_script(plan, launch_options(args), args.script, arguments))
 
 
 def tune(args: Namespace) -> int:
@@ -78,4 +82,7 @@ def _status_of(job: Callable[[], None]) -> int:
         job()
     except launch.RunFailed as failure:
         return failure.exit_status
+    except SystemExit as stop:  # how a script ends at --exit-interval
+        if stop.code:
+            raise
     return 0

@@ -12,7 +12,7 @@ import struct
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from yunmo_megatron.config.files import staging_folder
 from yunmo_megatron.errors import ConfigError
@@ -24,9 +24,22 @@ DATASET_FORMAT = "yunmo-dataset-v1"
 _MAGIC = b"MMIDIDX\x00\x00"
 _HEADER = struct.Struct("<9sQBQQ")
 """The magic bytes, the version, the token dtype's code, and the numbers of sequences and document boundaries."""
-_TOKEN_BYTES = {1: 1, 2: 1, 3: 2, 4: 4, 5: 8, 6: 8, 7: 4, 8: 2}
-"""The size of a token for each dtype code."""
+_DTYPES = {1: "u1", 2: "i1", 3: "i2", 4: "i4", 5: "i8", 6: "f8", 7: "f4", 8: "u2"}
+"""NumPy's name for each dtype code."""
+_TOKEN_BYTES = {code: int(name[1]) for code, name in _DTYPES.items()}
 _DTYPE_CODES = {"uint16": 8, "int32": 4}
+
+
+class Header(NamedTuple):
+    dtype: str
+    sequences: int
+
+
+def read_header(prefix: Path) -> Header:
+    """That of a dataset which `check_dataset` has passed."""
+    with Path(f"{prefix}.idx").open("rb") as file:
+        _, _, code, sequences, _ = _HEADER.unpack(file.read(_HEADER.size))
+    return Header(_DTYPES[code], sequences)
 
 
 def check_dataset(prefix: Path) -> None:

@@ -1,6 +1,7 @@
 """Which text a run trains on, and with which tokenizer."""
 
 import hashlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ from yunmo_megatron.config.files import cache_directory
 from yunmo_megatron.data.indexed import check_dataset, read_description
 from yunmo_megatron.errors import ConfigError
 from yunmo_megatron.planning.plan import Plan
+from yunmo_megatron.planning.splits import check_splits
 
 _PATH_FLAGS = "data-path", "train-data-path", "valid-data-path", "test-data-path"
 
@@ -32,7 +34,7 @@ def choose_data(plan: Plan, *, prepare: bool = True) -> dict[str, Any] | None:
             plan.chosen["data-path"] = [str(builtin_corpus(named or "bytes"))]
         elif not named:
             records.append(ByteTokenizer().record())
-    prefixes = [Path(word) for flag in _PATH_FLAGS for word in _words(plan, flag) if not _is_weight(word)]
+    prefixes = _prefixes(plan)
     for prefix in prefixes:
         check_dataset(prefix)
         if description := read_description(prefix):
@@ -69,6 +71,41 @@ def choose_data(plan: Plan, *, prepare: bool = True) -> dict[str, Any] | None:
     return record
 
 
+def check_data(plan: Plan) -> None:
+    """Refuse an empty split, and token ids that the model has no row for, as far as a sample of the data shows them."""
+    from yunmo_megatron.data.sampling import id_range
+
+    flags = plan.final_flags
+    check_splits(flags, _prefixes(plan, ["data-path"]))
+    known = flags.get("tokenizer-type") == "NullTokenizer"  # any other tokenizer tells its size only to Megatron
+    for prefix in _prefixes(plan):
+        check_ids(f"The dataset {prefix}", *id_range(prefix), flags.get("vocab-size") if known else None)
+
+
+def check_ids(source: str, smallest: int, largest: int, vocabulary: int | None) -> None:
+    if smallest < 0:
+        raise ConfigError(
+            f"{source} holds a negative token id. Prepare it again, without padding and in a type that is wide enough."
+        )
+    if vocabulary and largest >= vocabulary:
+        raise ConfigError(
+            f"{source} holds token id {largest}, but the vocabulary has {vocabulary} entries. "
+            "Set --vocab-size, or the tokenizer, to those that the data was made with."
+        )
+
+
+def fingerprints(plan: Plan) -> dict[str, str]:
+    """A cheap hash of each indexed dataset that the flags name, by its absolute path."""
+    from yunmo_megatron.data.sampling import fingerprint
+
+    present = (p for p in _prefixes(plan) if all(Path(f"{p}.{kind}").is_file() for kind in ("idx", "bin")))
+    return {str(prefix.absolute()): fingerprint(prefix) for prefix in present}
+
+
+def _prefixes(plan: Plan, flags: Sequence[str] = _PATH_FLAGS) -> list[Path]:
+    return [Path(word) for flag in flags for word in _words(plan, flag) if not _is_weight(word)]
+
+
 def _check_tokenizer_flags(plan: Plan, record: dict[str, Any], named: str | None) -> None:
     made_with = f"{record.get('dataset', 'The data')} was prepared with the tokenizer {record['name']}"
     if plan.flags.get("vocab-size", record["vocab_size"]) < record["vocab_size"]:
@@ -93,4 +130,8 @@ def _words(plan: Plan, flag: str) -> list[str]:
 
 def _is_weight(word: str) -> bool:
     """Or a path in an object store, which only Megatron can open."""
-    return "://" in word or (word.replace(".", "", 1).isdigit() and not Path(f"{word}.idx").exists())
+    try:
+        float(word)
+    except ValueError:
+        return "://" in word
+    return not Path(f"{word}.idx").exists()

@@ -1,6 +1,8 @@
 """The Megatron flags that `train` sets where the user has not."""
 
 from yunmo_megatron.errors import ConfigError
+from yunmo_megatron.planning.dataset import check_data
+from yunmo_megatron.planning.flags import Flags
 from yunmo_megatron.planning.plan import Plan
 
 
@@ -12,23 +14,32 @@ def require_a_device(plan: Plan) -> None:
 
 
 def choose_flags(plan: Plan) -> None:
-    flags = plan.flags
+    """Set the defaults, once the data has been chosen, and check the data against the flags that result."""
     plan.default("transformer-impl", plan.describe().backend.name)
-    # With a mean for each micro-batch, an uneven loss mask would make the gradient depend on the layout.
-    plan.default("calculate-per-token-loss")
-    # The step guard covers these checks with one wait for the GPU a step, not several a micro-batch.
-    plan.default("no-check-for-nan-in-loss-and-grad")
-    plan.default("rerun-mode", "disabled")
-    plan.default("max-position-embeddings", flags["seq-length"])
-    plan.default("eval-iters", 0)
-    plan.default("eval-interval", 1000)
-    plan.default("no-one-logger")
+    for flag, value in default_flags(plan.flags).items():
+        plan.default(flag, value)
+    if "save" in plan.flags and plan.final_flags.get("tokenizer-type") == "NullTokenizer":
+        plan.default("no-save-tokenizer-assets")
+    check_data(plan)
+
+
+def default_flags(flags: Flags) -> Flags:
+    """The defaults that follow from the user's flags alone."""
+    defaults = {
+        # With a mean for each micro-batch, an uneven loss mask would make the gradient depend on the layout.
+        "calculate-per-token-loss": True,
+        # The step guard covers these checks with one wait for the GPU a step, not several a micro-batch.
+        "no-check-for-nan-in-loss-and-grad": True,
+        "rerun-mode": "disabled",
+        "max-position-embeddings": flags.get("seq-length"),
+        "eval-iters": 0,
+        "eval-interval": 1000,
+        "no-one-logger": True,
+    }
     if "use-distributed-optimizer" in flags:
-        plan.default("dist-ckpt-optim-fully-reshardable")
+        defaults["dist-ckpt-optim-fully-reshardable"] = True
     if "save" in flags:
-        plan.default("save-interval", 1000)
-        plan.default("exit-signal-handler")
-        if plan.final_flags.get("tokenizer-type") == "NullTokenizer":
-            plan.default("no-save-tokenizer-assets")
+        defaults |= {"save-interval": 1000, "exit-signal-handler": True}
     if not any(flag in flags for flag in ("train-data-path", "per-split-data-args-path")):
-        plan.default("split", "98,2,0" if flags.get("eval-iters") else "100,0,0")
+        defaults["split"] = "98,2,0" if flags.get("eval-iters") else "100,0,0"
+    return defaults

@@ -183,6 +183,18 @@ def flags_of_namespace(args: Namespace, typed: Collection[str]) -> Flags:
     return flags
 
 
+def untyped_flags(args: Namespace, typed: Collection[str]) -> Flags:
+    """The flags that a script moved off their defaults in its own code."""
+    taken = _dests(typed)
+    return {flag: value for flag, value in flags_of_namespace(args, ()).items() if not _dests([flag]) & taken}
+
+
+def set_flags(args: Namespace, flags: Mapping[str, Any]) -> None:
+    """Change what Megatron's parser gave, as if these flags had been typed; None takes one out."""
+    values = vars(to_namespace({flag: value for flag, value in flags.items() if value is not None}))
+    vars(args).update({dest: values[dest] for dest in _dests(flags)})
+
+
 def _dests(flags: Collection[str]) -> set[str]:
     return {_stored()["flags"][flag]["dest"] for flag in flags if is_megatron_flag(flag)}
 

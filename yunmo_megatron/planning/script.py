@@ -5,16 +5,39 @@ import sys
 from argparse import Namespace
 from collections.abc import Sequence
 
+from yunmo_megatron.config.recipe import Recipe, command_line_recipe
 from yunmo_megatron.planning.checks import check_run
 from yunmo_megatron.planning.describe import describe
-from yunmo_megatron.planning.flags import flags_of_namespace
+from yunmo_megatron.planning.flags import Flags, flags_of_namespace, is_megatron_flag, normalize, untyped_flags
 from yunmo_megatron.planning.options import move_flags_to_options
+from yunmo_megatron.planning.plan import Plan, make_plan
 from yunmo_megatron.registry import Selection, Settings
 
 
 def typed_flags() -> set[str]:
     """The names of the flags on this process's command line."""
     return {word[2:].partition("=")[0].replace("_", "-") for word in sys.argv[1:] if word.startswith("--")}
+
+
+def flags_of_script() -> Flags:
+    """The Megatron flags on a user's script's command line."""
+    words = sys.argv[next((i for i, word in enumerate(sys.argv) if word.startswith("--")), len(sys.argv)) :]
+    given = command_line_recipe([], [], [], words).megatron
+    return {
+        flag: normalize(flag, value) for flag, value in given.items() if is_megatron_flag(flag) and flag != "yaml-cfg"
+    }
+
+
+def plan_of_script(plan: Plan, args: Namespace) -> Plan:
+    """The plan that `train` would make of the recipes in `plan` and the script's own flags.
+
+    Args:
+        args: What Megatron's parser gave, before Megatron validates it.
+    """
+    typed = flags_of_script()
+    folders = {flag: getattr(args, flag) for flag in ("save", "load")}  # a script may add to the typed ones
+    flags = untyped_flags(args, typed) | typed | {flag: folder and str(folder) for flag, folder in folders.items()}
+    return make_plan([*plan.layers, Recipe(megatron=flags)], lambda: plan.selection.device)
 
 
 def warn_of_unchecked(selection: Selection) -> None:

@@ -20,7 +20,7 @@ from megatron.training.losses import build_loss_func
 from torch import Tensor
 
 from yunmo_megatron.config.lengths import length_at
-from yunmo_megatron.errors import ConfigError
+from yunmo_megatron.planning.dataset import check_ids
 from yunmo_megatron.sequence import Documents, zigzag_shard
 from yunmo_megatron.sequence.documents import upload
 
@@ -95,11 +95,8 @@ class ForwardStep:
     def _check_ids(*parts: Tensor) -> None:
         size = max(get_args().vocab_size or 0, get_tokenizer().vocab_size)
         for part in parts:
-            if (largest := int(part.max())) >= size:
-                raise ConfigError(
-                    f"The data holds token id {largest}, but the vocabulary has {size} entries. "
-                    "Set --vocab-size, or the tokenizer, to those that the data was made with."
-                )
+            smallest, largest = part.aminmax()
+            check_ids("The data", int(smallest), int(largest), size)
 
 
 def _documents(edges: Tensor, length: int) -> Documents:

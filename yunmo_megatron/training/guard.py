@@ -7,6 +7,7 @@ from typing import Any
 
 import torch.distributed as dist
 from megatron.training.callbacks import Callback, CallbackContext
+from megatron.training.global_vars import get_run_config
 
 from yunmo_megatron.checkpoints.files import check_sums, checksums
 from yunmo_megatron.checkpoints.resume import Start
@@ -36,10 +37,12 @@ class StepGuard(Callback):
         def finite_norm() -> Any:
             norm = measure()
             if norm is not None and not math.isfinite(norm):
+                step = context.train_state.iteration + 1
+                skipped = sorted({*get_run_config().train.iterations_to_skip, step})
                 raise TrainingError(
-                    f"The loss or the gradient is not finite at step {context.train_state.iteration + 1}. The "
-                    "weights, the optimizer and the checkpoints are untouched. Lower --lr, or resume with "
-                    f"--iterations-to-skip {context.train_state.iteration + 1} to pass over this batch."
+                    f"The loss or the gradient is not finite at step {step}. The weights, the optimizer and the "
+                    "checkpoints are untouched. Lower --lr, or resume with "
+                    f"--iterations-to-skip {' '.join(map(str, skipped))} to pass over this batch."
                 )
             return norm
 

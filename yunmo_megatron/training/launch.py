@@ -6,21 +6,23 @@ import signal
 import sys
 import time
 import traceback
+from argparse import Namespace
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from yunmo_megatron.checkpoints.resume import Start, check_resume, choose_start
+from yunmo_megatron.checkpoints.lock import FolderLock
+from yunmo_megatron.checkpoints.resume import Start
 from yunmo_megatron.config.lengths import parse_lengths
 from yunmo_megatron.description import Run
-from yunmo_megatron.errors import ConfigError
+from yunmo_megatron.errors import ConfigError, RankMismatchError
 from yunmo_megatron.planning.dataset import choose_data
 from yunmo_megatron.planning.defaults import choose_flags, require_a_device
-from yunmo_megatron.planning.flags import to_argv
+from yunmo_megatron.planning.flags import set_flags, to_argv
 from yunmo_megatron.planning.plan import Plan
-from yunmo_megatron.planning.script import warn_of_unchecked
+from yunmo_megatron.planning.script import flags_of_script, plan_of_script, warn_of_unchecked
 from yunmo_megatron.registry import Catalog, Handle, Request, install, resolve
 from yunmo_megatron.registry.catalog import OUR_DISTRIBUTION
 from yunmo_megatron.registry.manifest import build_manifest
@@ -31,11 +33,12 @@ from yunmo_megatron.training.failures import describe_failure
 from yunmo_megatron.training.hooks.job import Job
 from yunmo_megatron.training.meeting import Meeting, rank, world_size
 from yunmo_megatron.training.metrics import MetricsFile
+from yunmo_megatron.training.starting import agree_on_start, manifest_of, take_folder
 
 if TYPE_CHECKING:
     from megatron.training.callbacks import Callback
 
-_NODE_LOCAL_FLAGS = ("local-rank", "data-cache-path", "tensorboard-dir", "wandb-save-dir", "wandb-exp-name")
+AUDIT_INTERVAL = 100
 
 
 class RunFailed(Exception):
@@ -51,6 +54,8 @@ class LaunchOptions:
     log_dir: Path | None = None
     verbose: bool = False
     allowed_changes: Sequence[str] = ()
+    audit_interval: int | None = AUDIT_INTERVAL
+    """Steps between comparisons of the weights' copies; None switches the whole audit off."""
     callbacks: Callable[[Handle], list["Callback"]] = field(default=lambda handle: [])
     """More Megatron callbacks, made once the patches are in force."""
     finish: Callable[[Handle], str] | None = None
@@ -59,31 +64,30 @@ class LaunchOptions:
 
 def train(plan: Plan, options: LaunchOptions) -> None:
     require_a_device(plan)
-    manifest = build_manifest(plan.selection) | {"tokenizer": choose_data(plan)}
+    tokenizer = choose_data(plan)
     choose_flags(plan)
-    run, start = plan.describe(world_size()), choose_start(plan)
-    manifest["layers"] = run.backend.name
-    manifest["megatron"] = plan.flags | {"vocab-size": plan.final_flags.get("vocab-size")}
-    check_resume(plan, start, manifest, options.allowed_changes)
-    shared = manifest | {
-        "megatron": {flag: value for flag, value in plan.flags.items() if flag not in _NODE_LOCAL_FLAGS},
-        "tokenizer": (manifest["tokenizer"] or {}).get("fingerprint"),
-        "checkpoint": start.checkpoint.name if start.checkpoint else None,
-    }
+    run = plan.describe(world_size())
+    manifest = manifest_of(plan, tokenizer, "train") | {"layers": run.backend.name}
     metrics = MetricsFile(options.metrics) if options.metrics and rank() == 0 else None
-    with _rank_of_a_job(plan, shared, options, capture=not options.verbose) as (meeting, display):
+    with _rank_of_a_job(plan) as (meeting, display), ExitStack() as held:
+        lock = take_folder(plan, meeting, held)
+        start = agree_on_start(plan, [manifest], options.allowed_changes, meeting)
+        if not options.verbose:
+            name = meeting.from_rank_zero("log name", f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}")
+            display.capture(options.log_dir, name)
+        for note in plan.notes:
+            display.say(note)
         sys.argv = ["yunmo", *to_argv(plan.final_flags)]
         _save_on_interrupt(plan, display)
         with _patched(plan, display, run) as (handle, job):
-            from yunmo_megatron.training.guard import StepGuard
             from yunmo_megatron.training.monitor import Monitor
             from yunmo_megatron.training.pretrain import configure, pretrain
 
             lengths = parse_lengths(plan.selection.options.get("rotary-variable-seq", {}).get("lengths", ""))
             config, forward_step = configure(plan, lengths)
             monitor = Monitor(handle, display, metrics, forward_step)
-            job.manifest, job.checkpoint = lambda: manifest, start.checkpoint
-            job.callbacks = lambda: [StepGuard(start), monitor, *options.callbacks(handle)]
+            guards = _guard(job, run, start, lock, options, display)
+            job.manifest, job.callbacks = lambda: manifest, lambda: [*guards, monitor, *options.callbacks(handle)]
             pretrain(config, forward_step, meeting.store)
             if options.finish:
                 display.say(options.finish(handle))
@@ -94,20 +98,33 @@ def run_script(plan: Plan, options: LaunchOptions, script: Path, arguments: Sequ
     if not script.exists():
         raise ConfigError(f"The script {script} does not exist.")
     warn_of_unchecked(plan.selection)
-    manifest = build_manifest(plan.selection)
     metrics = MetricsFile(options.metrics) if options.metrics and rank() == 0 else None
-    with _rank_of_a_job(plan, manifest, options, capture=False) as (_, display):
+    with _rank_of_a_job(plan) as (meeting, display), ExitStack() as held:
+        meeting.agree(build_manifest(plan.selection))
         sys.argv = [str(script), *to_argv(plan.flags), *arguments]
         sys.path.insert(0, str(script.resolve().parent))
         with _patched(plan, display) as (handle, job):
             from yunmo_megatron.training.firing import backend_in_use, show_fired
             from yunmo_megatron.training.guard import StepGuard
             from yunmo_megatron.training.monitor import Monitor
-            from yunmo_megatron.training.pretrain import flags_of_script
+
+            def as_typed() -> dict[str, Any]:
+                return build_manifest(plan.selection) | {"megatron": flags_of_script(), "tokenizer": None}
+
+            def begin(args: Namespace) -> None:
+                """The script's flags are known only once it has parsed them. From there it starts as `train` does."""
+                whole, job.on_flags = plan_of_script(plan, args), lambda args: set_flags(args, whole.chosen)
+                run, lock = whole.describe(world_size()), take_folder(whole, meeting, held)
+                manifest = manifest_of(whole, None, "run") | {"layers": run.backend.name}
+                start = agree_on_start(whole, [manifest, as_typed()], options.allowed_changes, meeting)
+                set_flags(args, whole.chosen)
+                for note in whole.notes:
+                    display.say(note)
+                guards = _guard(job, run, start, lock, options, display)
+                job.manifest, job.callbacks = lambda: manifest, lambda: [*guards, monitor]
 
             monitor = Monitor(handle, display, metrics)
-            job.manifest = lambda: manifest | {"megatron": flags_of_script(), "tokenizer": None}
-            job.callbacks = lambda: [StepGuard(Start()), monitor]
+            job.on_flags, job.manifest, job.callbacks = begin, as_typed, lambda: [StepGuard(Start()), monitor]
             try:
                 runpy.run_path(str(script), run_name="__main__")
             finally:
@@ -115,6 +132,29 @@ def run_script(plan: Plan, options: LaunchOptions, script: Path, arguments: Sequ
                     notes = {name: settings.notes for name, settings in handle.settings.items()}
                     display.say(patch_table(plan.selection, notes, backend_in_use(handle)))
                     show_fired(display, handle, lambda report: [report])
+
+
+def _guard(
+    job: Job, run: Run, start: Start, lock: FolderLock | None, options: LaunchOptions, display: Display
+) -> list["Callback"]:
+    """Connect the checks on a running job to the launcher's hooks, and return those that are Megatron callbacks."""
+    from yunmo_megatron.training.audit import Audit
+    from yunmo_megatron.training.guard import StepGuard
+
+    callbacks: list[Callback] = [StepGuard(start)]
+    job.checkpoint = start.checkpoint
+    job.on_skip = [lambda step: display.say(f"Passed over the batch of step {step}.")]
+    if options.audit_interval is not None:
+        if sharding := run.weight_sharding_flags:
+            display.say(f"Under --{sharding[0]} no rank holds a whole weight, so the audit compares batches alone.")
+        audit = Audit(options.audit_interval, run.device, whole_weights=not sharding)
+        job.on_batch, job.after_step = audit.record, audit.after_step
+        job.on_skip.append(lambda step: audit.ledger.clear())  # also iterators that no step reads have moved
+        job.before_save.append(audit.check_weights)
+        callbacks.append(audit)
+    if lock:
+        job.before_save.append(lambda step: lock.require_held())
+    return callbacks
 
 
 @contextmanager
@@ -133,20 +173,13 @@ def _patched(plan: Plan, display: Display, run: Run | None = None) -> Iterator[t
 
 
 @contextmanager
-def _rank_of_a_job(
-    plan: Plan, manifest: dict[str, Any], options: LaunchOptions, *, capture: bool
-) -> Iterator[tuple[Meeting, Display]]:
+def _rank_of_a_job(plan: Plan) -> Iterator[tuple[Meeting, Display]]:
+    """Meet the other ranks, and turn whatever ends the job into one message."""
     _set_environment(plan)
     display, meeting = Display(rank()), Meeting()
-    meeting.agree(manifest)
     try:
-        if capture:
-            name = meeting.store.compare_set("log name", "", f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}")
-            display.capture(options.log_dir, name.decode())
-        for note in plan.notes:
-            display.say(note)
         yield meeting, display
-    except KeyboardInterrupt:
+    except (KeyboardInterrupt, RankMismatchError):  # every node shows a mismatch
         raise
     except BaseException as error:  # torch's CheckpointException is no Exception
         if isinstance(error, SystemExit):

@@ -35,6 +35,7 @@ class Meeting:
         import torch.distributed as dist
 
         self.timeout_seconds = float(os.environ.get("YUNMO_MEET_TIMEOUT_SECONDS", 300))
+        self.agreements = 0
         if world_size() == 1:
             self.store: Store = dist.HashStore()
             return
@@ -76,7 +77,15 @@ class Meeting:
     def agree(self, manifest: Mapping[str, Any]) -> None:
         import torch.distributed as dist
 
-        agree(dist.PrefixStore("agreement", self.store), rank(), world_size(), manifest, self.timeout_seconds)
+        self.agreements += 1
+        store = dist.PrefixStore(f"agreement {self.agreements}", self.store)
+        agree(store, rank(), world_size(), manifest, self.timeout_seconds)
+
+    def from_rank_zero(self, key: str, text: str) -> str:
+        """Rank 0's `text`, on every rank. Each `key` serves once."""
+        if rank() == 0:
+            self.store.set(key, text)
+        return self.store.get(key).decode()
 
     def fail(self, show: Callable[[str], None], cause: str) -> None:
         """Once one rank fails, the others fail in its wake. Only the first shows its cause."""

@@ -1,15 +1,11 @@
 """The calls into Megatron's own training loop."""
 
-import sys
-
 import torch
 import torch.distributed as dist
 from megatron.core.enums import ModelType
 from megatron.training import argument_utils, arguments, global_vars, training
 from megatron.training.config import PretrainConfigContainer
 
-from yunmo_megatron.config.recipe import command_line_recipe
-from yunmo_megatron.planning.flags import Flags, is_megatron_flag, normalize
 from yunmo_megatron.planning.plan import Plan
 from yunmo_megatron.training.batches import ForwardStep, build_datasets
 
@@ -32,12 +28,3 @@ def pretrain(config: PretrainConfigContainer, forward_step: ForwardStep, store: 
             raise
     dist.barrier()
     dist.destroy_process_group()
-
-
-def flags_of_script() -> Flags:
-    """The Megatron flags on a user's script's command line, for the manifest."""
-    words = sys.argv[next((i for i, word in enumerate(sys.argv) if word.startswith("--")), len(sys.argv)) :]
-    given = command_line_recipe([], [], [], words).megatron
-    return {
-        flag: normalize(flag, value) for flag, value in given.items() if is_megatron_flag(flag) and flag != "yaml-cfg"
-    }

@@ -1,5 +1,5 @@
 """What the launcher itself adds to Megatron, declared as patches so that it is checked like any other."""
 
-from yunmo_megatron.training.hooks import callbacks, indices, loading, saving
+from yunmo_megatron.training.hooks import callbacks, indices, loading, position, saving
 
-PATCHES = callbacks.patch, indices.patch, loading.patch, saving.patch
+PATCHES = callbacks.patch, indices.patch, loading.patch, position.patch, saving.patch

@@ -1,4 +1,4 @@
-"""Add the step guard and the monitor to Megatron's loop."""
+"""Call the launcher from Megatron's start-up and loop."""
 
 from typing import Any
 
@@ -14,3 +14,19 @@ def add_the_monitor(arguments: dict[str, Any], settings: Settings) -> None:
 
     arguments["callbacks"] = manager = normalize_callbacks(arguments["callbacks"])
     manager.add(Job.of(settings).callbacks())
+
+
+@patch.before("megatron.training.arguments:validate_args", "args")
+def show_the_flags(arguments: dict[str, Any], settings: Settings) -> None:
+    Job.of(settings).on_flags(arguments["args"])
+
+
+@patch.before("megatron.training.training:post_training_step_callbacks", "iteration")
+def end_a_step(arguments: dict[str, Any], settings: Settings) -> None:
+    Job.of(settings).after_step(arguments["iteration"])
+
+
+@patch.before("megatron.training.checkpointing:save_checkpoint", "iteration")
+def check_before_a_save(arguments: dict[str, Any], settings: Settings) -> None:
+    for check in Job.of(settings).before_save:
+        check(arguments["iteration"])

@@ -1,12 +1,14 @@
-"""Let every node build a dataset's indices for itself."""
+"""Let every node build a dataset's indices for itself, and keep Megatron from passing over faults in the data."""
 
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from yunmo_megatron.errors import ConfigError
 from yunmo_megatron.registry import Patch, Settings
 
 if TYPE_CHECKING:
+    import numpy as np
     from megatron.core.datasets.gpt_dataset import GPTDataset
 
 patch = Patch("launcher-indices", order=1000)
@@ -40,3 +42,21 @@ def build_indices_one_rank_at_a_time(original: Callable[..., Any], settings: Set
         indices = original(self)
         unfinished.unlink(missing_ok=True)
     return indices
+
+
+@patch.before("megatron.core.datasets.gpt_dataset:GPTDataset._get_num_epochs", "self", "num_tokens_per_epoch")
+def refuse_an_empty_split(arguments: dict[str, Any], settings: Settings) -> None:
+    """Stock would count passes over it for ever."""
+    dataset = arguments["self"]
+    if dataset.num_samples and not arguments["num_tokens_per_epoch"]:
+        raise ConfigError(
+            f"The {dataset.index_split.name} split of {dataset.dataset_path} has no tokens. --split divides whole "
+            "documents: change its shares, or give each split files of its own."
+        )
+
+
+@patch.after("megatron.core.datasets.indexed_dataset:IndexedDataset.get")
+def keep_negative_ids_visible(ids: "np.ndarray[Any, Any]", settings: Settings) -> "np.ndarray[Any, Any] | None":
+    """Megatron takes -1 for padding, and trains on a zero in its place. Any other negative id reaches our check."""
+    ours = settings.run is not None and not settings.run.own_script
+    return ids - (ids == -1) if ours and ids.dtype.kind == "i" else None
