@@ -60,7 +60,7 @@ def measure(flags: str) -> Row:
     probe = Probe()
     with tempfile.TemporaryDirectory() as folder:
         data = random_dataset(Path(folder, "data"), [65_536] * 8, 256)
-        own = f"--train-iters 5 --data-path {data} --metrics {folder}/metrics --log-dir {folder}"
+        own = f"--train-iters 5 --data-path {data} --metrics {folder}/metrics --verbose"
         args = parse_command_line(["train", *f"{flags} {own}".split()])
         launch.train(training_plan(recipe_layers(args)), replace(launch_options(args), callbacks=lambda _: [probe]))
         speed = statistics.median(record["tokens_per_second"] for record in read_metrics(Path(folder, "metrics"))[2:])
