@@ -25,6 +25,17 @@ def use_prebuilt_dataset_helper(original: Callable[[], None], settings: Settings
         original()
 
 
+# YaRN starts with a table of the model's original length, which need not divide among the context-parallel ranks.
+# That of a packed sequence is not split. The first sequence that is not packed then gets a table of its own length.
+changes.rewrite(
+    "megatron.core.models.common.embeddings.yarn_rotary_pos_embedding:YarnRotaryEmbedding.__init__",
+    "self._set_cos_sin_cache(self.original_max_position_embeddings, offset=0, dtype=torch.get_default_dtype())",
+    becomes="self._set_cos_sin_cache(self.original_max_position_embeddings, 0, torch.get_default_dtype(), "
+    "packed_seq=self.cp_group is not None and self.cp_group.size() > 1)",
+    name="keep_first_yarn_table_whole",
+)
+
+
 @changes.wrap("megatron.training.initialize:_warmup_jit_function")
 def keep_random_state_in_warm_up(
     original: Callable[..., None], settings: Settings, *args: object, **kwargs: object

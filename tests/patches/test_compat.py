@@ -6,7 +6,7 @@ import pytest
 
 from tests.compare import relative_error
 from tests.ranks import on_ranks
-from tests.runs import PP, SMALL, TP, cached_gradients, gradients, train
+from tests.runs import CP, EP, PP, SMALL, TP, cached_gradients, gradients, train
 from tests.training.test_layouts import MLA, TIED
 
 DENSE, KDA = "--recipe tiny-dense --num-layers 1", "--recipe tiny --hybrid-layer-pattern K-"
@@ -68,6 +68,33 @@ def test_a_run_that_stock_cannot_start(repair, world, flags, symptom):
 def test_a_gradient_that_stock_gets_wrong_under_tensor_parallelism(start, repair, model, flags):
     errors = [error_on_two_ranks(start, model, f"{TP} 2 {flags}", **options) for options in ({}, without(repair))]
     assert errors[0] < 1e-5 and errors[1] > 1e-2
+
+
+@pytest.mark.parametrize(
+    ("model", "world", "layout", "repair", "symptom"),
+    [
+        (
+            f"{MLA} --rope-type yarn --num-layers 1",
+            3,
+            f"{CP} 3 --context-parallel-algo hybrid_cp_algo",
+            "compat.keep_first_yarn_table_whole",
+            "is invalid for input",
+        ),
+        (
+            "--recipe tiny-moe --hybrid-layer-pattern +E",
+            4,
+            f"{TP} 2 --sequence-parallel {EP} 2",
+            "cpu.gather_uneven_rows",
+            "invalid tensor size",
+        ),
+    ],
+    ids=["yarn-cp3", "expert-tp2-ep2"],
+)
+def test_a_layout_that_stock_crashes_on(start, model, world, layout, repair, symptom):
+    command = f"{model} {SMALL} {layout}"
+    actual, expected = gradients(command, start(model), world)[1], gradients(f"{model} {SMALL}", start(model))[1]
+    assert max(relative_error(actual[key], expected[key]) for key in expected) < 1e-5
+    assert symptom in train(f"{command} --train-iters 1 --no-patch {repair}", world, succeeds=False).output
 
 
 def test_resuming_the_distributed_optimizer(tmp_path):
