@@ -3,7 +3,18 @@
 from yunmo_megatron import Option, Patch
 from yunmo_patches import FLA, MEGATRON, MODEL
 from yunmo_patches.checks.layers import hybrid_problems
-from yunmo_patches.compat import backend, buckets, checkpoints, gradients, kda, optimizer, start_up, without_te
+from yunmo_patches.checks.optimizers import optimizer_problems
+from yunmo_patches.compat import (
+    backend,
+    buckets,
+    checkpoints,
+    gradients,
+    kda,
+    optimizer,
+    resuming,
+    start_up,
+    without_te,
+)
 
 patch = Patch(
     "compat",
@@ -17,6 +28,10 @@ patch = Patch(
     options={"ordered_buckets": Option(True, "Overlapped reductions start in one order on every rank")},
 )
 patch.include(
-    *(concern.changes for concern in (start_up, backend, without_te, gradients, buckets, optimizer, checkpoints, kda))
+    *(
+        concern.changes
+        for concern in (start_up, backend, without_te, gradients, buckets, optimizer, checkpoints, resuming, kda)
+    )
 )
 patch.check(hybrid_problems)
+patch.check(optimizer_problems)

@@ -33,6 +33,8 @@ class Start:
 def choose_start(plan: Plan) -> Start:
     """The latest checkpoint in `--save`; else that in `--load`; else none. Sets Megatron's flags to match."""
     flags = plan.flags
+    if flags.get("optimizer") == "dist_muon":  # it implies the distributed optimizer
+        plan.default("dist-ckpt-optim-fully-reshardable")
     save, load, pretrained = (Path(flags[f]) if f in flags else None for f in ("save", "load", "pretrained-checkpoint"))
     checkpoint = latest_checkpoint(save) if save else None
     elsewhere = load is not None and not (save and load.resolve() == save.resolve())
@@ -73,6 +75,8 @@ def _drop_spent_flags(plan: Plan, checkpoint: Path, loads_elsewhere: bool) -> No
     """
     given = [flag for flag in _ONCE if flag in plan.flags]
     manifest = read_manifest(checkpoint) if given else None
+    if manifest is not None and "no-load-optim" in given and manifest["megatron"].get("no-save-optim"):
+        given.remove("no-load-optim")  # this checkpoint has no optimizer either
     spent = [
         flag
         for flag in given
@@ -94,13 +98,11 @@ def check_resume(plan: Plan, start: Start, manifest: Mapping[str, Any], allowed:
     flags, catalog = plan.final_flags, plan.catalog
     keeps_optimizer = not start.weights_only and "no-load-optim" not in flags
     refused, permitted = {}, {name.lstrip("-").replace("_", "-") for name in allowed}
-    for key, (old, new) in _changes(start.manifest, manifest, catalog).items():
-        kind, name = _kind(key, plan, catalog), key.removeprefix("megatron.").removeprefix("patches.")
-        if key == "megatron.use-distributed-optimizer" and keeps_optimizer:
-            raise ConfigError(
-                "--use-distributed-optimizer changes how the optimizer's state is stored, and was "
-                f"{'not ' * (old == 'absent')}set for {start.checkpoint}. Set it as it was, or add --no-load-optim."
-            )
+    changes = _changes(start.manifest, manifest, catalog)
+    if keeps_optimizer:
+        _check_optimizer_state(start.checkpoint, start.manifest, manifest, changes)
+    for key, (old, new) in changes.items():
+        kind, name = _kind(key, old, new, plan, catalog), key.removeprefix("megatron.").removeprefix("patches.")
         changes_maths = kind == "model" or (kind == "training" and keeps_optimizer)
         if changes_maths and not permitted & {"all", name.replace("_", "-")}:
             refused[name] = f"  - {name}: was {old}, now {new}"
@@ -116,6 +118,32 @@ def check_resume(plan: Plan, start: Start, manifest: Mapping[str, Any], allowed:
         plan.notes.append("If the new length changes the number of passes over the data, Megatron shuffles it anew.")
     if "use-checkpoint-opt-param-scheduler" not in flags:
         plan.default("override-opt-param-scheduler")  # the schedule has been compared here
+
+
+def _check_optimizer_state(
+    checkpoint: Path | None, old: Mapping[str, Any], new: Mapping[str, Any], changes: Mapping[str, tuple[str, str]]
+) -> None:
+    """Refuse the changes after which the saved state does not fit the optimizer, whatever `--allow-change` says."""
+    before, after = old["megatron"], new["megatron"]
+    if before.get("no-save-optim"):
+        raise ConfigError(f"{checkpoint} was saved under --no-save-optim, without the optimizer. Add --no-load-optim.")
+    if "megatron.use-distributed-optimizer" in changes:
+        raise ConfigError(
+            "--use-distributed-optimizer changes how the optimizer's state is stored, and was "
+            f"{'not ' * ('use-distributed-optimizer' not in before)}set for {checkpoint}. Set it as it was, or add "
+            "--no-load-optim."
+        )
+    keys = ["patches.muonclip", "megatron.optimizer", "megatron.muon-scalar-optimizer"]
+    plain_adam = after.get("optimizer", "adam") == "adam" and "muonclip" not in new["patches"]
+    always_has_master_weights = plain_adam and after.get("use-distributed-optimizer")
+    if not (before.get("bf16") or before.get("fp16") or always_has_master_weights):
+        keys += ["megatron.bf16", "megatron.fp16"]
+    unfit = {key.partition(".")[2]: changes[key] for key in keys if key in changes}
+    if lines := [f"  - {name}: was {was}, now {now}" for name, (was, now) in unfit.items()]:
+        raise ConfigError(
+            "\n".join([f"The optimizer's state in {checkpoint} does not fit this run's optimizer:", *lines])
+            + "\nRestore these. To go on with a fresh optimizer, add --no-load-optim."
+        )
 
 
 def _changes(old: Mapping[str, Any], new: Mapping[str, Any], catalog: Catalog) -> dict[str, tuple[str, str]]:
@@ -142,12 +170,19 @@ def _changes(old: Mapping[str, Any], new: Mapping[str, Any], catalog: Catalog) -
         and old["tokenizer"]["fingerprint"] != new["tokenizer"]["fingerprint"]
     ):
         changes["tokenizer"] = old["tokenizer"]["name"], new["tokenizer"]["name"]
+    fingerprints = old.get("datasets") or {}, new.get("datasets") or {}
+    if paths := [path for path, was in fingerprints[0].items() if fingerprints[1].get(path, was) != was]:
+        changes["datasets"] = ", ".join(paths), f"other data at {'that path' if len(paths) == 1 else 'those paths'}"
     return changes
 
 
-def _kind(key: str, plan: Plan, catalog: Catalog) -> BearsOn:
+def _kind(key: str, old: str, new: str, plan: Plan, catalog: Catalog) -> BearsOn:
     section, _, name = key.partition(".")
+    if section == "datasets":
+        return "training"
     if section == "megatron":
+        if name == "hybrid-layer-pattern" and old.replace("|", "") == new.replace("|", ""):
+            return "execution"  # the bars only mark pipeline stages
         if name in ("data-path", "train-data-path") and not plan.has_data_source:
             return "training"  # it would go on with the built-in corpus
         if name in _LENGTHS:  # the learning rate and the weight decay may be spread over them

@@ -1,1 +1,1 @@
-"""Loading a checkpoint that the other kind of layers, or another library's optimizer, has written."""
+"""Loading a checkpoint that another layout, the other kind of layers, or another library's optimizer has written."""
