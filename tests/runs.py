@@ -45,10 +45,10 @@ def _main(argv, prepare):
     return main(argv[int(os.environ["RANK"])] if isinstance(argv[0], list) else argv)
 
 
-def yunmo(command, world=1, *, prepare=None, gpu=False, environment=None):
+def yunmo(command, world=1, *, prepare=None, gpu=False, environment=None, timeout=300):
     """A command, or one for each rank. `prepare` runs first in each rank."""
     argv = shlex.split(command) if isinstance(command, str) else [shlex.split(own) for own in command]
-    return launch(_main, world, argv, prepare, gpu=gpu, environment=environment)
+    return launch(_main, world, argv, prepare, gpu=gpu, environment=environment, timeout=timeout)
 
 
 def train(arguments, world=1, *, succeeds=True, metrics=None, **options):
