@@ -7,14 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 from yunmo_megatron import Patch, Settings
 from yunmo_patches import FLA, MEGATRON, MODEL, VALIDATE_ARGS
-from yunmo_patches.parts import cpu_stand_ins
+from yunmo_patches.parts import cpu_stand_ins, gloo
 
 if TYPE_CHECKING:
     from torch import Tensor
-    from torch.distributed import ProcessGroup
 
 patch = Patch("cpu", device="cpu", order=1, requires=["compat"], supports=MEGATRON | FLA, precedes=MODEL)
-patch.include(cpu_stand_ins.changes)
+patch.include(cpu_stand_ins.changes, gloo.changes)
 
 
 @patch.before(VALIDATE_ARGS, "args")
@@ -37,22 +36,6 @@ def convert_host_tensors_too(
     **kwargs: object,
 ) -> Any:
     return tensor.numpy() if as_numpy and hasattr(tensor, "numpy") else tensor
-
-
-@patch.rewrite(
-    "megatron.core.tensor_parallel.mappings:_gather_along_first_dim",
-    "torch.distributed.all_gather(output_tensor_list, input_, group=group)",
-    becomes="gather_uneven_rows(output, input_, output_split_sizes, group)",
-)
-def gather_uneven_rows(
-    settings: Settings, output: Tensor, rows: Tensor, counts: list[int], group: ProcessGroup
-) -> None:
-    """Ranks that split an expert hold different numbers of tokens for it, and gloo gathers only equal parts."""
-    import torch
-    import torch.distributed as dist
-
-    ranks = group.size()
-    dist.all_to_all_single(output, torch.cat([rows] * ranks), list(counts), [len(rows)] * ranks, group)
 
 
 @patch.wrap("megatron.training.kernel_warmup:warmup_training_kernels")

@@ -71,6 +71,8 @@ with warnings.catch_warnings(record=True):
     for package in ("yunmo_patches.mcore", "yunmo_megatron.training", "yunmo_megatron.cli"):
         for module in pkgutil.walk_packages(importlib.import_module(package).__path__, f"{package}."):
             importlib.import_module(module.name)
-    importlib.import_module("megatron.core.tokenizers.text.libraries")
+    for name in ("tokenizers.text.libraries", "datasets.helpers", "optimizer.layer_sharded_muon"):
+        importlib.import_module(f"megatron.core.{name}")
+    importlib.import_module("tests.runs")
     megatron.training.arguments.add_megatron_arguments(argparse.ArgumentParser())
 gc.freeze()  # a collection in a fork would copy every page

@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from scripts.sampler.models import COMMON, EXPERTS, GLOBAL_BATCH, HEADS, LAYERS, MODELS, OPTIMIZERS, STEPS, Model
+from scripts.sampler.models import COMMON, EXPERTS, GLOBAL_BATCH, HEADS, MODELS, OPTIMIZERS, STEPS, Model
 
-_WORLDS = {1: 6, 2: 50, 3: 7, 4: 33, 6: 1, 8: 3}
+_WORLDS = {1: 6, 2: 57, 3: 6, 4: 28, 6: 1, 8: 2}
 _EVENTS = {"none": 1, "skip": 2, "evaluate": 2, "resume": 2, "resume elsewhere": 4}
 
 
@@ -59,7 +59,7 @@ def draw(number: int) -> Draw:
     if "evaluate" in events:
         shared.append(f"--eval-iters {rng.randint(1, 2)} --eval-interval {rng.randint(1, 2)}")
 
-    meshes = [_mesh(rng) for _ in range(1 + ("resume elsewhere" in events))]
+    meshes = [_mesh(rng, model) for _ in range(1 + ("resume elsewhere" in events))]
     largest = min(2, GLOBAL_BATCH // max(mesh["data"] * mesh["pipeline"] for mesh in meshes)) or 1
     sizes = 1, largest, largest  # fewer micro-batches cost less
     fixed = rng.choice(sizes) if model.has_micro_batch_means else None
@@ -89,11 +89,12 @@ def _pick[Choice](rng: random.Random, weights: Mapping[Choice, int]) -> Choice:
     return rng.choices(list(weights), list(weights.values()))[0]
 
 
-def _mesh(rng: random.Random) -> dict[str, int]:
+def _mesh(rng: random.Random, model: Model) -> dict[str, int]:
     """The world's factors of 2 go to any axis, at most two to each. Only the sequence divides by 3."""
     world = _pick(rng, _WORLDS)
     axes, twos = ("data", "tensor", "pipeline", "context"), (world & -world).bit_length() - 1
-    doublings = Counter(rng.sample(axes * 2, twos))
+    places = [*axes, *(axis for axis in axes if axis != "pipeline" or model.layers == 4)]
+    doublings = Counter(rng.sample(places, twos))
     return {axis: 2 ** doublings[axis] * (3 if axis == "context" and world % 3 == 0 else 1) for axis in axes}
 
 
@@ -112,15 +113,15 @@ def _layout(rng: random.Random, model: Model, mesh: Mapping[str, int], micro_bat
         yield f"--expert-model-parallel-size {expert} --expert-tensor-parallel-size {expert_tensor}"
         if rng.random() < 0.3:
             yield "--moe-token-dispatcher-type allgather"
-    virtual = stages == 2 and micro_batches % stages == 0 and rng.random() < 0.45
+    virtual = stages * 2 == model.layers and stages > 1 and micro_batches % stages == 0 and rng.random() < 0.45
     if stages > 1:
         yield f"--pipeline-model-parallel-size {stages}"
     if model.pattern:
-        cuts = rng.sample(range(1, LAYERS), stages * (1 + virtual) - 1) if virtual or rng.random() < 0.6 else []
+        cuts = rng.sample(range(1, model.layers), stages * (1 + virtual) - 1) if virtual or rng.random() < 0.6 else []
         yield "--hybrid-layer-pattern " + "".join("|" * (i in cuts) + kind for i, kind in enumerate(model.pattern))
     elif virtual:
         yield "--num-layers-per-virtual-pipeline-stage 1"
-    elif stages == 2 and rng.random() < 0.4:
+    elif stages == 2 and model.layers == 4 and rng.random() < 0.4:
         yield f"--decoder-first-pipeline-num-layers {rng.choice((1, 3))}"
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-STEPS, GLOBAL_BATCH, EXPERTS, LAYERS, HEADS = 4, 4, 4, 4, 4
+STEPS, GLOBAL_BATCH, EXPERTS, HEADS = 4, 4, 4, 4
 COMMON = (
     f"--patch cpu --hidden-size 32 --ffn-hidden-size 48 --num-attention-heads {HEADS} --hidden-dropout 0 "
     f"--attention-dropout 0 --seq-length 96 --global-batch-size {GLOBAL_BATCH} --train-iters {STEPS} --split 90,10,0 "
@@ -16,7 +16,8 @@ COMMON = (
 class Model:
     flags: str
     pattern: str = ""
-    """A hybrid's layers, without `|`. Empty for a GPT, which has `LAYERS` layers."""
+    """A hybrid's layers, without `|`. Empty for a GPT."""
+    layers: int = 4
     has_experts: bool = False
     has_micro_batch_means: bool = False
     """Whether a term of its loss is by definition a mean over each micro-batch."""
@@ -27,7 +28,7 @@ class Model:
 
 
 _LLAMA = "--normalization RMSNorm --swiglu --disable-bias-linear"
-_UNTIED, _GPT = "--untie-embeddings-and-output-weights", f"--num-layers {LAYERS}"
+_UNTIED = "--untie-embeddings-and-output-weights"
 _GROUPED = "--position-embedding-type rope --group-query-attention --num-query-groups 2"
 _MLA = "--kv-lora-rank 16 --qk-head-dim 8 --qk-pos-emb-head-dim 8 --v-head-dim 12"
 _KDA = "--linear-num-key-heads 4 --linear-num-value-heads 4 --linear-key-head-dim 8 --linear-value-head-dim 8"
@@ -38,16 +39,16 @@ _KIMI = (
 _ROUTED = f"--num-experts {EXPERTS} --moe-router-topk 2 --moe-ffn-hidden-size 16 --moe-router-dtype fp32"
 _BIASED = "--moe-router-score-function sigmoid --moe-router-enable-expert-bias --moe-router-load-balancing-type none"
 _SHARED = "--moe-shared-expert-intermediate-size 16"
-_LATENT_GPT = f"{_GPT} {_LLAMA} {_UNTIED} --multi-latent-attention {_MLA} --position-embedding-type rope"
+_LATENT_GPT = f"--num-layers 2 {_LLAMA} {_UNTIED} --multi-latent-attention {_MLA} --position-embedding-type rope"
 
 MODELS = {
-    "llama": Model(f"{_GPT} {_LLAMA} {_UNTIED} {_GROUPED} --qk-layernorm"),
-    "gpt2": Model(_GPT),  # tied embeddings, biases, LayerNorm, GELU and learned positions
-    "tied-mtp": Model(f"{_GPT} {_LLAMA} {_GROUPED} --mtp-num-layers 1", has_micro_batch_means=True),
-    "mla": Model(f"{_LATENT_GPT} --rope-type rope --q-lora-rank 24 --qk-layernorm"),
-    "mla-yarn": Model(f"{_LATENT_GPT} --rope-type yarn --rotary-scaling-factor 4"),
+    "llama": Model(f"--num-layers 4 {_LLAMA} {_UNTIED} {_GROUPED} --qk-layernorm"),
+    "gpt2": Model("--num-layers 2", layers=2),  # tied embeddings, biases, LayerNorm, GELU and learned positions
+    "tied-mtp": Model(f"--num-layers 4 {_LLAMA} {_GROUPED} --mtp-num-layers 1", has_micro_batch_means=True),
+    "mla": Model(f"{_LATENT_GPT} --rope-type rope --q-lora-rank 24 --qk-layernorm", layers=2),
+    "mla-yarn": Model(f"{_LATENT_GPT} --rope-type yarn --rotary-scaling-factor 4", layers=2),
     "gpt-experts": Model(
-        f"{_GPT} {_LLAMA} {_UNTIED} {_GROUPED} {_ROUTED} --moe-layer-freq [1,0,0,1] "
+        f"--num-layers 4 {_LLAMA} {_UNTIED} {_GROUPED} {_ROUTED} --moe-layer-freq [1,0,0,1] "
         "--moe-router-load-balancing-type aux_loss --moe-aux-loss-coeff 0.01",
         has_experts=True,
         has_micro_batch_means=True,

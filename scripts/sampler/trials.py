@@ -12,6 +12,7 @@ from scripts.sampler.draws import Draw, Leg, plain_leg
 from scripts.sampler.models import COMMON, MODELS, STEPS
 from tests.conftest import cut_text
 from tests.runs import yunmo
+from yunmo_megatron.registry import Handle
 from yunmo_megatron.training.metrics import read_metrics
 
 TOLERANCE = 1e-5
@@ -80,10 +81,16 @@ class Trials:
             metrics = Path(logs) / "metrics.jsonl"
             command = f"train --metrics {metrics} --log-dir {logs} --data-path {self.data} {flags} {leg.flags}"
             try:
-                statuses, output = yunmo(command, leg.world, prepare=gc.disable, timeout=_TIMEOUT_SECONDS)
+                statuses, output = yunmo(command, leg.world, prepare=_skip_tidying, timeout=_TIMEOUT_SECONDS)
             except AssertionError as crash:
                 statuses, output = [None] * leg.world, str(crash)
             return Ended(statuses, output, read_metrics(metrics) if metrics.exists() else [])
+
+
+def _skip_tidying() -> None:
+    """A rank lives for a second. Collecting its garbage and taking its patches back would be a fifth of that."""
+    gc.disable()
+    Handle.__exit__ = lambda *_: None
 
 
 def compare(actual: Records, expected: Records) -> Outcome:
