@@ -7,9 +7,10 @@ COMMON = (
     f"--patch cpu --hidden-size 32 --ffn-hidden-size 48 --num-attention-heads {HEADS} --hidden-dropout 0 "
     f"--attention-dropout 0 --seq-length 96 --global-batch-size {GLOBAL_BATCH} --train-iters {STEPS} --split 90,10,0 "
     "--lr 1e-2 --min-lr 1e-3 --lr-warmup-init 4e-3 --lr-warmup-iters 2 --lr-decay-style cosine --lr-decay-iters 6 "
-    "--weight-decay 0.1 --num-workers 0"
+    "--weight-decay 0.1 --num-workers 0 --audit-interval 1"
 )
-"""The learning rate is another at every step, and large enough for a wrong update to show in the next loss."""
+"""The learning rate is another at every step, and large enough for a wrong update to show in the next loss. The
+audit compares the copies of every weight after every step, so a false alarm fails a draw."""
 
 
 @dataclass(frozen=True)
