@@ -38,6 +38,8 @@ def check_lengths(run: Run, options: Options) -> Iterator[str]:
     for length in () if run.own_script else parse_lengths(options["lengths"]).values():
         if length % multiple or length > run.args.seq_length:
             yield f"A sequence of {length} tokens must be a multiple of {multiple} here, and at most --seq-length."
+    if run.mesh.pipeline > 1 and run.args.num_experts and run.args.moe_token_dispatcher_type == "allgather":
+        yield "In a pipeline, 'rotary-variable-seq' needs --moe-token-dispatcher-type alltoall."
 
 
 @patch.rewrite(

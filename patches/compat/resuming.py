@@ -17,9 +17,8 @@ _BUFFER_SHAPING = (
     *("pipeline_model_parallel_size", "virtual_pipeline_model_parallel_size", "hybrid_layer_pattern"),
     *("decoder_first_pipeline_num_layers", "decoder_last_pipeline_num_layers", "pipeline_model_parallel_layout"),
     *("account_for_embedding_in_pipeline_split", "account_for_loss_in_pipeline_split"),
-    *("overlap_grad_reduce", "ddp_bucket_size", "ddp_num_buckets"),
 )
-"""Megatron's arguments that decide which parameters a rank's flat buffers hold, and in which buckets."""
+"""Megatron's arguments that decide which parameters a rank's flat buffers hold."""
 
 
 @changes.rewrite(
@@ -55,8 +54,13 @@ def refuse_unfit_optimizer_state(
     settings: Settings, has_state: bool, metadata: dict[str, Any] | None, saved: Namespace, current: Namespace
 ) -> None:
     """Stock ends in a traceback; or, if the flat buffers have the same sizes, gives weights one another's values."""
+    from yunmo_patches.mcore.checkpoints.optimizer_layout import flat_buffers_error
+
     if not has_state:
-        raise ConfigError("The checkpoint was saved under --no-save-optim. Add --no-load-optim.")
+        raise ConfigError(
+            "The checkpoint was saved under --no-save-optim. Add --no-load-optim, which starts the optimizer and the "
+            "learning-rate schedule afresh."
+        )
     if (metadata or {}).get("distrib_optim_sharding_type") != "dp_reshardable":
         return
     changed = [
@@ -67,11 +71,7 @@ def refuse_unfit_optimizer_state(
         and (current.num_experts or not name.startswith("expert_"))
     ]
     if changed:
-        raise ConfigError(
-            f"The optimizer's state is stored as flat buffers, which fit only the layout that saved them: "
-            f"{', '.join(changed)}. Resume it once there with --dist-ckpt-optim-fully-reshardable and save, or add "
-            "--no-load-optim."
-        )
+        raise flat_buffers_error(", ".join(changed))
 
 
 @changes.after("megatron.core.optimizer.optimizer:MegatronOptimizer.__init__", proof=False)

@@ -168,7 +168,7 @@ def test_a_checkpoint_without_a_manifest_loads(folder_and_command):
 
 def test_forgetting_the_optimizer_or_the_data_is_refused_as_just_that(folder_and_command):
     output = train(folder_and_command[1].replace(MUON, ""), succeeds=False).output
-    assert output.count("  - ") == 1 and "muonclip: was on, now absent" in output and "--no-load-optim" in output
+    assert "it is that of muonclip, and this run has adam" in output and "--no-load-optim" in output
     forgotten = f"--recipe {FIXTURE}/recipe.yaml --load {FIXTURE}/checkpoint --set megatron.data-path=null"
     assert "--allow-change data-path" in train(forgotten, succeeds=False).output
 

@@ -84,6 +84,7 @@ def test_a_run_that_saves_no_optimizer_restarts_twice_as_advised(tmp_path):
     assert [train(f"{command} --no-load-optim").records[0]["step"] for _ in range(2)] == [2, 3]
     (tmp_path / "iter_0000001/yunmo_manifest.json").unlink()
     assert_refused(resume(DENSE, tmp_path, succeeds=False), "Add --no-load-optim")
+    assert resume(f"{DENSE} --no-patch compat.refuse_unfit_optimizer_state", tmp_path, succeeds=False).statuses == [1]
 
 
 @pytest.fixture(scope="module")
@@ -124,11 +125,22 @@ def test_flat_buffers_move_to_another_layout_only_as_advised(tmp_path):
     command, split = f"{EXPERTS} {SHARDED}", (2, f"{EP} 2")
     unbroken = train(f"{command} --save {tmp_path}/flat --save-interval 1", prepare=save_flat_buffers)
     assert_refused(resume(command, tmp_path / "flat", split, succeeds=False), "expert-model-parallel-size was 1")
-    unchecked = f"{command} --no-patch compat.refuse_unfit_optimizer_state"
-    assert 2 not in resume(unchecked, tmp_path / "flat", split, succeeds=False).statuses
+    rebucketed = f"{command} --overlap-grad-reduce --ddp-bucket-size 1000"
+    assert_refused(resume(rebucketed, tmp_path / "flat", succeeds=False), "buckets had other sizes")
     moving = f"{command} --dist-ckpt-optim-fully-reshardable --save {tmp_path}/moved"
     resume(f"{moving} --exit-interval 2", tmp_path / "flat")
     assert train(f"{moving} {split[1]}", 2).losses == pytest.approx(unbroken.losses[2:], rel=1e-5)
+
+
+def test_a_file_for_each_rank_moves_to_another_layout_only_as_advised(tmp_path):
+    old_format, split = f"{DENSE} --ckpt-format torch", (2, f"{TP} 2")
+    unbroken = save_each_step(old_format, tmp_path / "old")
+    assert_refused(resume(old_format, tmp_path / "old", split, succeeds=False), "--auto-detect-ckpt-format")
+    moving = f"{DENSE} --ckpt-format torch_dist --auto-detect-ckpt-format --save {tmp_path}/moved"
+    resume(f"{moving} --exit-interval 2", tmp_path / "old")
+    assert train(f"{moving} {split[1]}", 2).losses == pytest.approx(unbroken.losses[2:], rel=1e-5)
+    (tmp_path / "old/iter_0000001/yunmo_manifest.json").unlink()  # stock then ends with status 0
+    assert "Loading" in resume(old_format, tmp_path / "old", split, succeeds=False).output
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from yunmo_megatron.checkpoints.files import checkpoint_path, latest_checkpoint, read_manifest, step_of
 from yunmo_megatron.errors import ConfigError
@@ -15,6 +15,14 @@ from yunmo_megatron.registry.manifest import differences
 
 _LENGTHS = "train-iters", "train-samples"
 _ONCE = "finetune", "no-load-optim", "no-load-rng", "ckpt-step", "override-ckpt-iteration", "dsa-reset-indexer-on-load"
+_SPLITS = (
+    *("tensor-model-parallel-size", "expert-model-parallel-size", "expert-tensor-parallel-size"),
+    *("pipeline-model-parallel-size", "pipeline-model-parallel-layout", "hybrid-layer-pattern"),
+    *("num-layers-per-virtual-pipeline-stage", "num-virtual-stages-per-pipeline-rank"),
+    *("decoder-first-pipeline-num-layers", "decoder-last-pipeline-num-layers"),
+    *("account-for-embedding-in-pipeline-split", "account-for-loss-in-pipeline-split"),
+)
+"""The flags that decide which weights a rank holds."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +36,26 @@ class Start:
     @property
     def step(self) -> int:
         return 0 if self.checkpoint is None or self.weights_only else step_of(self.checkpoint)
+
+
+@dataclass(frozen=True)
+class _StateForm:
+    """What decides which tensors an optimizer saves."""
+
+    optimizer: str
+    distributed: bool
+    has_master_weights: bool
+
+    @classmethod
+    def of(cls, manifest: Mapping[str, Any]) -> Self:
+        flags = manifest["megatron"]
+        named = flags.get("optimizer", "adam")
+        optimizer = "muonclip" if "muonclip" in manifest["patches"] else named.removeprefix("dist_")
+        if optimizer.endswith("muon"):
+            optimizer += f" with {flags.get('muon-scalar-optimizer', 'adam')}"
+        distributed = bool(flags.get("use-distributed-optimizer")) or named == "dist_muon"
+        in_16_bits = bool(flags.get("bf16") or flags.get("fp16"))
+        return cls(optimizer, distributed, in_16_bits or (distributed and optimizer == "adam"))
 
 
 def choose_start(plan: Plan) -> Start:
@@ -98,10 +126,10 @@ def check_resume(plan: Plan, start: Start, manifest: Mapping[str, Any], allowed:
     flags, catalog = plan.final_flags, plan.catalog
     keeps_optimizer = not start.weights_only and "no-load-optim" not in flags
     refused, permitted = {}, {name.lstrip("-").replace("_", "-") for name in allowed}
-    changes = _changes(start.manifest, manifest, catalog)
+    _check_file_format(start.checkpoint, start.manifest["megatron"], manifest["megatron"])
     if keeps_optimizer:
-        _check_optimizer_state(start.checkpoint, start.manifest, manifest, changes)
-    for key, (old, new) in changes.items():
+        _check_optimizer_state(start.checkpoint, start.manifest, manifest)
+    for key, (old, new) in _changes(start.manifest, manifest, catalog).items():
         kind, name = _kind(key, old, new, plan, catalog), key.removeprefix("megatron.").removeprefix("patches.")
         changes_maths = kind == "model" or (kind == "training" and keeps_optimizer)
         if changes_maths and not permitted & {"all", name.replace("_", "-")}:
@@ -120,30 +148,34 @@ def check_resume(plan: Plan, start: Start, manifest: Mapping[str, Any], allowed:
         plan.default("override-opt-param-scheduler")  # the schedule has been compared here
 
 
-def _check_optimizer_state(
-    checkpoint: Path | None, old: Mapping[str, Any], new: Mapping[str, Any], changes: Mapping[str, tuple[str, str]]
-) -> None:
+def _check_file_format(checkpoint: Path | None, old: Mapping[str, Any], new: Mapping[str, Any]) -> None:
+    """Megatron's older format has a file for each model-parallel rank."""
+    changed = [flag for flag in _SPLITS if old.get(flag, default_of(flag)) != new.get(flag, default_of(flag))]
+    if changed and old.get("ckpt-format") == "torch":
+        raise ConfigError(
+            f"{checkpoint} is in --ckpt-format torch, which fits only the layout that saved it, and --{changed[0]} has "
+            "changed. Resume it once as it was saved, with --ckpt-format torch_dist --auto-detect-ckpt-format, and "
+            "save."
+        )
+
+
+def _check_optimizer_state(checkpoint: Path | None, old: Mapping[str, Any], new: Mapping[str, Any]) -> None:
     """Refuse the changes after which the saved state does not fit the optimizer, whatever `--allow-change` says."""
-    before, after = old["megatron"], new["megatron"]
-    if before.get("no-save-optim"):
-        raise ConfigError(f"{checkpoint} was saved under --no-save-optim, without the optimizer. Add --no-load-optim.")
-    if "megatron.use-distributed-optimizer" in changes:
-        raise ConfigError(
-            "--use-distributed-optimizer changes how the optimizer's state is stored, and was "
-            f"{'not ' * ('use-distributed-optimizer' not in before)}set for {checkpoint}. Set it as it was, or add "
-            "--no-load-optim."
-        )
-    keys = ["patches.muonclip", "megatron.optimizer", "megatron.muon-scalar-optimizer"]
-    plain_adam = after.get("optimizer", "adam") == "adam" and "muonclip" not in new["patches"]
-    always_has_master_weights = plain_adam and after.get("use-distributed-optimizer")
-    if not (before.get("bf16") or before.get("fp16") or always_has_master_weights):
-        keys += ["megatron.bf16", "megatron.fp16"]
-    unfit = {key.partition(".")[2]: changes[key] for key in keys if key in changes}
-    if lines := [f"  - {name}: was {was}, now {now}" for name, (was, now) in unfit.items()]:
-        raise ConfigError(
-            "\n".join([f"The optimizer's state in {checkpoint} does not fit this run's optimizer:", *lines])
-            + "\nRestore these. To go on with a fresh optimizer, add --no-load-optim."
-        )
+    afresh = "--no-load-optim, which starts the optimizer and the learning-rate schedule afresh."
+    if old["megatron"].get("no-save-optim"):
+        raise ConfigError(f"{checkpoint} was saved under --no-save-optim. Add {afresh}")
+    was, now = _StateForm.of(old), _StateForm.of(new)
+    if was.optimizer != now.optimizer:
+        difference = f"it is that of {was.optimizer}, and this run has {now.optimizer}"
+    elif was.distributed != now.distributed:
+        difference = f"it was saved {'with' if was.distributed else 'without'} --use-distributed-optimizer"
+    elif now.has_master_weights and not was.has_master_weights:
+        difference = "it was saved in fp32, without the master weights that --bf16 and --fp16 need"
+    else:
+        return
+    raise ConfigError(
+        f"The optimizer's state in {checkpoint} does not fit this run: {difference}. Restore that; or add {afresh}"
+    )
 
 
 def _changes(old: Mapping[str, Any], new: Mapping[str, Any], catalog: Catalog) -> dict[str, tuple[str, str]]:

@@ -36,7 +36,9 @@ def load_by_meaning(
     """
     wanted = request["optimizer"]
     shards = [value for value in nested_values(wanted) if isinstance(value, ShardedBase)]
-    _require_saved_kinds(shards, checkpoint)
+    stored = list(load_sharded_metadata(str(checkpoint)).values())
+    _require_saved_kinds(shards, stored, checkpoint)
+    _require_saved_buckets(shards, stored)
     rest = {key: value for key, value in request.items() if key != "optimizer"}
     loaded = load(rest | {_SHARDS: dict(enumerate(shards))})
     saved, read = loaded.get("optimizer", {}), loaded.pop(_SHARDS, {})
@@ -54,13 +56,28 @@ def load_by_meaning(
     return loaded | {"optimizer": dict_list_map_outplace(fill, own)}
 
 
-def _require_saved_kinds(shards: list[ShardedBase], checkpoint: str) -> None:
+def flat_buffers_error(difference: str) -> ConfigError:
+    """For the distributed optimizer's state in Megatron's default format, `dp_reshardable`."""
+    return ConfigError(
+        f"The optimizer's state is stored as flat buffers, which fit only the layout that saved them: {difference}. "
+        "Resume it once as it was saved, with --dist-ckpt-optim-fully-reshardable, and save; or add --no-load-optim."
+    )
+
+
+def _require_saved_buckets(shards: list[ShardedBase], stored: list[ShardedBase]) -> None:
+    shapes = {entry.key: tuple(entry.global_shape) for entry in stored}
+    for shard in shards:
+        if ".bucket_idx_" in shard.key and shapes.get(shard.key) != tuple(shard.global_shape):
+            raise flat_buffers_error("their buckets had other sizes (see --overlap-grad-reduce and --ddp-bucket-size)")
+
+
+def _require_saved_kinds(shards: list[ShardedBase], stored: list[ShardedBase], checkpoint: str) -> None:
     """Refuse an optimizer that keeps a kind of tensor, such as `exp_avg`, of which `checkpoint` has none."""
 
     def kinds(entries: Iterable[ShardedBase]) -> set[str]:
         return {entry.key.split(".")[2] for entry in entries if entry.key.startswith("optimizer.state.")}
 
-    if missing := sorted(kinds(shards) - kinds(load_sharded_metadata(str(checkpoint)).values())):
+    if missing := sorted(kinds(shards) - kinds(stored)):
         raise ConfigError(
             f"{checkpoint} has no {' or '.join(missing)} for this optimizer: it was saved by another optimizer, or in "
             "another precision. Restore those settings, or add --no-load-optim."
@@ -76,8 +93,13 @@ def _holders(state: object, key: str) -> Iterator[State]:
             yield from _holders(inner, key)
 
 
+def _optimizers(state: object) -> list[State]:
+    """The state dicts of the PyTorch optimizers in `state`, except those that store their groups as a shard."""
+    return [holder for holder in _holders(state, "param_groups") if isinstance(holder["param_groups"], list)]
+
+
 def _groups(state: object) -> list[State]:
-    return [group for holder in _holders(state, "param_groups") for group in holder["param_groups"]]
+    return [group for optimizer in _optimizers(state) for group in optimizer["param_groups"]]
 
 
 def _take_rates(own: object, saved: object, may_change_rates: bool) -> None:
@@ -101,7 +123,7 @@ def _take_step_count(own: object, saved: object) -> None:
     if not counts:
         return
     step = max(map(int, counts))
-    for holder in _holders(own, "param_groups"):
+    for holder in _optimizers(own):
         states = holder.get("state")
         if states is None:  # the distributed optimizer passes its count in the groups
             for group in holder["param_groups"]:

@@ -87,8 +87,13 @@ def explain_a_failed_load(original: Callable[..., Any], settings: Settings, *arg
             "model that was saved. If only the optimizer's state is at fault, add --no-load-optim."
         ) from error
     except SystemExit as stop:
-        if stop.code or not isinstance(stop.__context__, KeyError):
+        if stop.code:
             raise
+        if not isinstance(stop.__context__, KeyError):
+            raise TrainingError(
+                f"Loading {where} failed: {stop.__context__ or 'Megatron gave up; its log says why'}. Check that the "
+                "flags describe the model, and in --ckpt-format torch the layout, that was saved."
+            ) from stop
         raise TrainingError(
             f"Loading {where} failed: it has no {stop.__context__}. Add --no-load-rng, or --finetune."
         ) from stop
