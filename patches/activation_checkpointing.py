@@ -19,6 +19,7 @@ patch = Patch(
     requires=["compat"],
     supports=MEGATRON,
     precedes=MODEL,
+    without_it="Only what Megatron's own flags ask for is recomputed, so activations need more memory.",
     enabled_by=lambda engine: engine.activation_checkpointing,
     engine_off={"activation_checkpointing": False},
     saves_memory={30: "--patch activation-checkpointing --set activation-checkpointing.keep_layers=0"},

@@ -22,6 +22,7 @@ patch = Patch(
     provides=["packed-documents"],
     supports=MEGATRON,
     precedes=MODEL,
+    without_it="Megatron's unfused attention is several times slower, and its memory grows as the length squared.",
     model_keys=["mla_rotary", "mla_latent_norm_eps"],
     saves_memory={10: "--patch attention-init", 60: "--set attention-init.segment_tokens=131072"},
     options={
@@ -65,12 +66,7 @@ def share_segments_with_checkpoints(settings: Settings) -> Iterator[None]:
 @patch.wrap(f"{ATTENTION}.forward", proof=False)
 @patch.wrap(f"{MLA}.forward", proof=False)
 def attention_segments(
-    original: Callable[..., Any],
-    settings: Settings,
-    self: Attention,
-    hidden_states: Tensor,
-    *args: object,
-    **kwargs: object,
+    original: Callable[..., Any], settings: Settings, self: Attention, hidden_states: Tensor, *args: Any, **kwargs: Any
 ) -> Any:
     if not settings.options["segment_tokens"] or kwargs.get("packed_seq_params") is None:
         return original(self, hidden_states, *args, **kwargs)

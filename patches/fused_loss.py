@@ -12,7 +12,9 @@ patch = Patch(
     default=True,
     order=50,
     requires=["compat"],
-    refuses=["defer-embedding-wgrad-compute", "fp16-lm-cross-entropy", "cross-entropy-loss-fusion"],
+    refuses=["defer-embedding-wgrad-compute", "fp16-lm-cross-entropy"],
+    serves=["cross-entropy-loss-fusion", "cross-entropy-fusion-impl"],
+    without_it="All of a micro-batch's logits are held at once, in 16 bits and in 32.",
     supports=MEGATRON | LIGER,
     precedes=MODEL,
     engine_defaults={"cross_entropy_backend": "liger"},
@@ -37,6 +39,9 @@ _PARAMETERS = "self", "labels", "output_processor"
 def note_loss_backend(arguments: dict[str, Any], settings: Settings) -> None:
     backend = settings.engine.cross_entropy_backend
     settings.note(backend if settings.device == "cuda" or backend == "pytorch" else "pytorch stands in for liger")
+    if arguments["args"].cross_entropy_loss_fusion:
+        arguments["args"].cross_entropy_loss_fusion = False
+        settings.note("in place of --cross-entropy-loss-fusion")
 
 
 @patch.before("megatron.core.models.gpt.gpt_model:GPTModel.forward", *_PARAMETERS, proof=False)

@@ -69,6 +69,13 @@ class Run:
         return self.geometry.args
 
     @property
+    def packing_flag(self) -> str | None:
+        """The flag, if any, that keeps a sample's documents apart. `train` packs them under either."""
+        if self.args.dataloader_inter_document_masking:
+            return "--dataloader-inter-document-masking"
+        return "--reset-attention-mask" if self.args.reset_attention_mask and not self.own_script else None
+
+    @property
     def weight_sharding_flags(self) -> list[str]:
         """The flags in force under which a rank holds only a part of a layer's weight between its uses."""
         flags = [flag for flag in ("use-megatron-fsdp", "use-torch-fsdp2") if self.flags.get(flag)]

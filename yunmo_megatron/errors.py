@@ -15,6 +15,18 @@ class ConfigError(YunmoError, ValueError):
     """A recipe, flag, option or input file is wrong."""
 
 
+class Problems(ConfigError):
+    """All that is wrong with a run's settings, so that one attempt shows it all."""
+
+    def __init__(self, problems: Iterable[str]) -> None:
+        self.problems = list(dict.fromkeys(problems))
+        super().__init__(self.problems)
+
+    def __str__(self) -> str:
+        listed = "".join(f"\n  - {problem}" for problem in self.problems)
+        return self.problems[0] if len(self.problems) == 1 else f"These settings cannot be used:{listed}"
+
+
 class PatchError(YunmoError, RuntimeError):
     """A chosen patch cannot be applied."""
 

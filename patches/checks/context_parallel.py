@@ -76,7 +76,7 @@ def _te_lacks(run: Run, options: Options, degree: int) -> str | None:
         return "has neither the adaptive ring nor head groups"
     if max(1, groups // run.mesh.tensor) % degree:
         return f"cannot spread {groups} key-value heads over TP={run.mesh.tensor} x {degree} Ulysses ranks"
-    if run.mesh.context > 1 and run.args.dataloader_inter_document_masking and not run.own_script:
+    if run.mesh.context > 1 and run.packing_flag and not run.own_script:
         return "cannot take packed documents under context parallelism"
     return None
 

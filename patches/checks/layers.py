@@ -52,10 +52,10 @@ def why_te_core_stays(config: TransformerConfig | Namespace) -> str | None:
 
 def attention_problems(run: Run, options: Options) -> Iterator[str]:
     args, mesh, symbols = run.args, run.mesh, run.geometry.symbols
-    if args.reset_attention_mask:
+    if args.reset_attention_mask and run.own_script:
         yield (
-            "--reset-attention-mask builds an S x S mask. --dataloader-inter-document-masking keeps documents apart "
-            "without one."
+            "A script's --reset-attention-mask builds an S x S mask. --dataloader-inter-document-masking keeps "
+            "documents apart without one."
         )
     has_our_core = not (run.backend.uses_te or run.own_script) and {"*", "+"} & set(symbols)
     if has_our_core and (missing := missing_from_fused_core(args)):
@@ -76,5 +76,5 @@ def attention_problems(run: Run, options: Options) -> Iterator[str]:
 
 def estimate_attention(stage: Stage, options: Options) -> None:
     stage.execution.stores_attention_logits = False
-    if stage.run.args.dataloader_inter_document_masking and 0 < options["segment_tokens"] < stage.tokens:
+    if stage.run.packing_flag and 0 < options["segment_tokens"] < stage.tokens:
         stage.execution.mixer_segment_tokens |= dict.fromkeys("*+", int(options["segment_tokens"]))

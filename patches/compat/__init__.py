@@ -10,6 +10,7 @@ from yunmo_patches.compat import (
     checkpoints,
     gradients,
     kda,
+    norms,
     optimizer,
     resuming,
     start_up,
@@ -27,11 +28,7 @@ patch = Patch(
     model_keys=["kda_two_stage_gates"],
     options={"ordered_buckets": Option(True, "Overlapped reductions start in one order on every rank")},
 )
-patch.include(
-    *(
-        concern.changes
-        for concern in (start_up, backend, without_te, gradients, buckets, optimizer, checkpoints, resuming, kda)
-    )
-)
+for concern in (start_up, backend, without_te, norms, gradients, buckets, optimizer, checkpoints, resuming, kda):
+    patch.include(concern.changes)
 patch.check(hybrid_problems)
 patch.check(optimizer_problems)

@@ -108,7 +108,7 @@ def test_what_a_flag_bears_on(flag, kind):
     ("command_line", "expected"),
     [
         ("--fp8-format hybrid --fp8-margin 1 --bf16", ["fp8-format"]),
-        ("--qk-clip --apply-layernorm-1p", ["qk-clip", "apply-layernorm-1p"]),
+        ("--qk-clip --apply-layernorm-1p --qk-l2-norm", ["qk-clip", "qk-l2-norm"]),
         ("--transformer-impl transformer_engine", ["transformer-impl"]),
         ("--transformer-impl local", []),
         ("--cuda-graph-impl transformer_engine", ["cuda-graph-impl"]),

@@ -125,17 +125,23 @@ def test_an_id_out_of_range_is_refused(tmp_path, wrong, message):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--eval-iters 1", "leaves validation none of the 3 documents"),
         ("--eval-iters 1 --split 100,0,0", "nothing aside for validation"),
-        ("--eval-iters 1 --split 60,39,1", "leaves test none"),
-        ("--split 1,99", "leaves training none"),
+        ("--eval-iters 1 --split 60,39,1", "leave none for test"),
         ("--split half", "as in 98,2,0"),
     ],
 )
 def test_an_empty_split_is_refused(tmp_path, flags, message):
-    data = write_ids(tmp_path / "three", np.ones(300, np.int32), [100] * 3)
+    data = write_ids(tmp_path / "two", np.ones(300, np.int32), [150] * 2)
     run = train(f"{D} {data} {flags}", succeeds=False)
     assert run.statuses == [2] and message in run.output
+
+
+def test_a_split_that_rounds_to_nothing_gets_a_document_of_its_own(tmp_path):
+    """The last document is all twos, and the others all ones."""
+    data = write_ids(tmp_path / "three", np.array([1] * 400 + [2] * 200, np.int32), [200] * 3)
+    run = train(f"{D} {data} --eval-iters 1 --train-iters 12 --lr-warmup-iters 0 --lr 0.05")
+    validation = float(run.output.partition("Validation loss at step 12")[2].partition(": ")[2].split()[0])
+    assert "so it gets one" in run.output and run.losses[-1] < 0.5 and validation > 3
 
 
 def test_a_split_without_tokens_does_not_hang(tmp_path):

@@ -2,6 +2,7 @@
 
 import shutil
 from argparse import Namespace
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from yunmo_megatron.model.families import config_of
 from yunmo_megatron.model.geometry import Geometry
 from yunmo_megatron.planning.flags import all_values, default_of, to_namespace
 from yunmo_megatron.planning.plan import manifest_of_recipe
-from yunmo_megatron.planning.review import bears_on
+from yunmo_megatron.planning.review import bears_on, idle_flags
 from yunmo_megatron.registry import Catalog
 from yunmo_megatron.registry.catalog import OUR_DISTRIBUTION
 
@@ -45,9 +46,8 @@ def export_hf(args: Namespace) -> None:
     with whole_folder(args.output) as folder:
         if stored:
             checkpoints.check_sums(checkpoint, stored, checkpoints.checksums(checkpoint, stored["files"]))
-        export_weights(
-            checkpoint, config, folder, args.dtype and getattr(torch, args.dtype), args.max_shard_gib * 2**30
-        )
+        dtype = args.dtype and getattr(torch, args.dtype)
+        export_weights(checkpoint, config, folder, dtype, args.max_shard_gib * 2**30, _zero_centred(manifest))
         if tokenizer:
             tokenizer.save(folder)
         saved = AutoTokenizer.from_pretrained(folder) if tokenizer else None
@@ -59,6 +59,13 @@ def export_hf(args: Namespace) -> None:
     print(f"Exported {checkpoint} to {args.output} as {config.architectures[0]}.")
     if tokenizer is None:
         print("The run recorded no tokenizer, so the model has none. To add one, name it with --tokenizer.")
+
+
+def _zero_centred(manifest: dict[str, Any]) -> Callable[[str], bool]:
+    """Which keys are the scales of norms that `--apply-layernorm-1p` stores as offsets from one."""
+    plain = ("q_layernorm.weight", "kv_layernorm.weight") if manifest["model"].get("mla_latent_norm_eps") else ()
+    offsets = bool(manifest["megatron"].get("apply-layernorm-1p"))
+    return lambda key: offsets and key.endswith(("norm.weight", "layer_norm_weight")) and not key.endswith(plain)
 
 
 def _check_third_party_patches(names: list[str]) -> None:
@@ -101,5 +108,6 @@ def _config_arguments(manifest: dict[str, Any], tokenizer: Tokenizer | None) -> 
         "vocab-size": geometry.vocabulary or (tokenizer and tokenizer.record()["vocab_size"]),
         "max-position-embeddings": flags.get("max-position-embeddings", flags["seq-length"]),
     }
-    shaping = [flag for flag, value in flags.items() if bears_on(flag) == "model" and value != default_of(flag)]
+    handled = {"apply-layernorm-1p", *idle_flags(flags)}
+    shaping = [flag for flag in flags.keys() - handled if bears_on(flag) == "model" and flags[flag] != default_of(flag)]
     return config_of(all_values(flags) | derived, manifest["model"], shaping)

@@ -66,6 +66,7 @@ def summarize(plan: Plan, world: int, limit_gib: float) -> dict[str, Any]:
         "device": run.device,
         "layers": {"transformer_impl": run.backend.name, "reason": run.backend.reason},
         "reasons": dict(plan.selection.reasons),
+        "stepped_aside": dict(plan.selection.stepped_aside),
         "megatron": plan.final_flags,
         "layout": {"world": world, "data": run.mesh.data, **run.mesh.sizes},
         **dict.fromkeys(("parameters", "mtp_parameters", "memory", "sent_gib_per_step", "fits")),

@@ -11,6 +11,7 @@ from yunmo_megatron.errors import ConfigError
 from yunmo_megatron.planning.flags import refuse_hinted
 from yunmo_megatron.planning.options import own_flags
 from yunmo_megatron.planning.plan import Plan, make_plan
+from yunmo_megatron.planning.script import plan_before_script
 from yunmo_megatron.registry import Catalog
 from yunmo_megatron.training import launch
 from yunmo_megatron.training.meeting import world_size
@@ -58,7 +59,7 @@ def run(args: Namespace) -> int:
             args.flags += [word] if "=" in word else [word, next(words, "")]
         else:
             arguments.append(word)
-    plan = make_plan(recipe_layers(args), visible_device)
+    plan = plan_before_script(recipe_layers(args), arguments, visible_device)
     return _status_of(lambda: launch.run_script(plan, launch_options(args), args.script, arguments))
 
 

@@ -5,7 +5,7 @@ Every tensor is accounted for on both sides, so that none is dropped or left at 
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -65,7 +65,12 @@ def import_weights(files: TensorFiles, config: PreTrainedConfig, checkpoint: Pat
 
 
 def export_weights(
-    checkpoint: Path, config: PreTrainedConfig, folder: Path, dtype: torch.dtype | None, shard_bytes: float
+    checkpoint: Path,
+    config: PreTrainedConfig,
+    folder: Path,
+    dtype: torch.dtype | None,
+    shard_bytes: float,
+    is_zero_centred: Callable[[str], bool] = lambda key: False,
 ) -> None:
     """Write a Megatron checkpoint's weights as safetensors files, without the vocabulary's padding.
 
@@ -75,6 +80,7 @@ def export_weights(
         folder: An existing folder for the files.
         dtype: Converts each tensor whose link does not say `keeps_dtype`. None converts nothing.
         shard_bytes: The largest size of a file, in bytes. A larger tensor gets a file to itself.
+        is_zero_centred: Whether the tensor of one of Megatron's keys is a norm's scale less one.
     """
     reader, links = CheckpointReader(checkpoint), links_of(config)
     stored_keys = {key for key in reader.shapes if "optimizer." not in key}
@@ -92,6 +98,8 @@ def export_weights(
                 tensor = reader.read(link.key, link.index)
             if link.key in (EMBEDDING, OUTPUT):
                 tensor = tensor[: config.vocab_size]
+            if is_zero_centred(link.key):
+                tensor = (tensor.float() + 1).to(dtype or tensor.dtype)
             if dtype is not None and not link.keeps_dtype:
                 tensor = tensor.to(dtype)
             if not tensor.isfinite().all():

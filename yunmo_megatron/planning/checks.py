@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from yunmo_megatron.description import Feature, Run
-from yunmo_megatron.errors import ConfigError
+from yunmo_megatron.errors import Problems
 from yunmo_megatron.model.geometry import require_positive
 from yunmo_megatron.model.layers import layer_kind
 from yunmo_megatron.model.mesh import Mesh
@@ -30,17 +30,15 @@ def check_run(run: Run, patches: Sequence[Patch], installed: Iterable[Patch] = (
 
     def problems_on(mesh: Mesh) -> list[str]:
         other = replace(run, mesh=mesh)
-        found = [] if run.own_script else list(_missing_features(other, installed))
-        found += [problem for patch in patches for problem in patch.problems(other)]
+        found = patch_problems(other, patches, installed)
         return found if run.own_script else found + layout_problems(other)
 
     if not run.own_script:
         problems += _training_problems(run)
     if by_layout := problems_on(run.mesh):
         by_layout[-1] += "" if run.own_script else suggest_layout(run, lambda mesh: not problems_on(mesh))
-    if problems := list(dict.fromkeys(problems + by_layout)):
-        listed = "".join(f"\n  - {problem}" for problem in problems)
-        raise ConfigError(problems[0] if len(problems) == 1 else f"These settings cannot be used:{listed}")
+    if problems or by_layout:
+        raise Problems(problems + by_layout)
     return findings.notices
 
 
@@ -62,18 +60,23 @@ def _training_problems(run: Run) -> Iterator[str]:
     yield from value_problems(run)
 
 
-def _missing_features(run: Run, installed: Iterable[Patch]) -> Iterator[str]:
-    packed, context = run.args.dataloader_inter_document_masking, run.mesh.context
-    # Transformer Engine has both, but not together on documents as `train` splits them among ranks.
-    stock_serves = run.backend.uses_te and not (packed and context > 1)
+def patch_problems(run: Run, patches: Sequence[Patch], installed: Iterable[Patch]) -> list[str]:
+    """What the patches that are on cannot serve, and what the run needs of those that are off."""
+    problems = []
+    for feature, flag in needed_features(run).items():
+        providers = " or ".join(patch.name for patch in installed if feature in patch.provides)
+        problems.append(f"{flag} needs --patch {providers}.")
+    return problems + [problem for patch in patches for problem in patch.problems(run)]
+
+
+def needed_features(run: Run) -> dict[Feature, str]:
+    """What the flags need under `train` and no patch in force provides, each with the flag that needs it."""
     wanted: dict[Feature, str] = {}
-    if context > 1:
-        wanted["context-parallelism"] = f"--context-parallel-size {context}"
-    if packed:
-        wanted["packed-documents"] = "--dataloader-inter-document-masking"
-    for feature, flag in wanted.items():
-        if feature not in run.features and not stock_serves:
-            providers = " or ".join(patch.name for patch in installed if feature in patch.provides)
-            yield f"{flag} needs --patch {providers}."
-    if packed and run.geometry.mtp_depth and context > 1:
-        yield "Multi-token prediction on packed documents needs --context-parallel-size 1."
+    if run.mesh.context > 1:
+        wanted["context-parallelism"] = f"--context-parallel-size {run.mesh.context}"
+    if run.packing_flag:
+        wanted["packed-documents"] = run.packing_flag
+    # Transformer Engine has both, but not together on documents as `train` splits them among ranks.
+    if run.own_script or (run.backend.uses_te and len(wanted) < 2):
+        return {}
+    return {feature: flag for feature, flag in wanted.items() if feature not in run.features}

@@ -8,10 +8,10 @@ from typing import Any
 from yunmo_megatron.config.files import cache_directory
 from yunmo_megatron.data.indexed import check_dataset, read_description
 from yunmo_megatron.errors import ConfigError
+from yunmo_megatron.planning.blends import blends, prefixes
 from yunmo_megatron.planning.plan import Plan
 from yunmo_megatron.planning.splits import check_splits
-
-_PATH_FLAGS = "data-path", "train-data-path", "valid-data-path", "test-data-path"
+from yunmo_megatron.planning.tokenizer_flags import choose_megatron_tokenizer
 
 
 def choose_data(plan: Plan, *, prepare: bool = True) -> dict[str, Any] | None:
@@ -34,20 +34,22 @@ def choose_data(plan: Plan, *, prepare: bool = True) -> dict[str, Any] | None:
             plan.chosen["data-path"] = [str(builtin_corpus(named or "bytes"))]
         elif not named:
             records.append(ByteTokenizer().record())
-    prefixes = _prefixes(plan)
-    for prefix in prefixes:
-        check_dataset(prefix)
-        if description := read_description(prefix):
-            records.append(description["tokenizer"] | {"dataset": str(prefix)})
-    if prefixes:
+    if datasets := prefixes(plan.final_flags):
+        for prefix in datasets:
+            check_dataset(prefix)
+        records += tokenizer_records(datasets)
         # Megatron names its cached indices by path alone, and would reuse them for a dataset made anew.
-        stamps = [(str(p.resolve()), (s := Path(f"{p}.idx").stat()).st_size, s.st_mtime_ns) for p in prefixes]
+        stamps = [(str(p.resolve()), (s := Path(f"{p}.idx").stat()).st_size, s.st_mtime_ns) for p in datasets]
         plan.default(
             "data-cache-path",
             str(cache_directory() / "indices" / hashlib.sha256(repr(stamps).encode()).hexdigest()[:16]),
         )
     if not records:
-        if "tokenizer-type" not in flags:
+        if choose_megatron_tokenizer(plan, records):
+            return None
+        if named and "vocab-size" not in flags:
+            plan.default("tokenizer-type", "HuggingFaceTokenizer")
+        elif "tokenizer-type" not in flags:
             if "mock-data" in flags:
                 plan.default("vocab-size", 257)
             elif "vocab-size" not in flags:
@@ -64,6 +66,8 @@ def choose_data(plan: Plan, *, prepare: bool = True) -> dict[str, Any] | None:
                 f"{record['dataset']} has the tokenizer {record['name']}, but {other['dataset']} has "
                 f"{other['name']}. Prepare both with the same one."
             )
+    if choose_megatron_tokenizer(plan, records):
+        return record
     _check_tokenizer_flags(plan, record, named)
     # The text is tokenized already, so training needs only the vocabulary's size and its end-of-document id.
     plan.chosen |= {"tokenizer-type": "NullTokenizer", "tokenizer-model": None, "null-tokenizer-eod-id": record["eod"]}
@@ -71,14 +75,20 @@ def choose_data(plan: Plan, *, prepare: bool = True) -> dict[str, Any] | None:
     return record
 
 
+def tokenizer_records(datasets: Sequence[Path]) -> list[dict[str, Any]]:
+    """The tokenizer of each of these datasets that says which it was prepared with."""
+    described = {prefix: read_description(prefix) for prefix in datasets}
+    return [own["tokenizer"] | {"dataset": str(prefix)} for prefix, own in described.items() if own]
+
+
 def check_data(plan: Plan) -> None:
     """Refuse an empty split, and token ids that the model has no row for, as far as a sample of the data shows them."""
     from yunmo_megatron.data.sampling import id_range
 
     flags = plan.final_flags
-    check_splits(flags, _prefixes(plan, ["data-path"]))
+    plan.notes += check_splits(flags, blends(flags))
     known = flags.get("tokenizer-type") == "NullTokenizer"  # any other tokenizer tells its size only to Megatron
-    for prefix in _prefixes(plan):
+    for prefix in prefixes(flags):
         check_ids(f"The dataset {prefix}", *id_range(prefix), flags.get("vocab-size") if known else None)
 
 
@@ -98,12 +108,8 @@ def fingerprints(plan: Plan) -> dict[str, str]:
     """A cheap hash of each indexed dataset that the flags name, by its absolute path."""
     from yunmo_megatron.data.sampling import fingerprint
 
-    present = (p for p in _prefixes(plan) if all(Path(f"{p}.{kind}").is_file() for kind in ("idx", "bin")))
+    present = (p for p in prefixes(plan.final_flags) if all(Path(f"{p}.{kind}").is_file() for kind in ("idx", "bin")))
     return {str(prefix.absolute()): fingerprint(prefix) for prefix in present}
-
-
-def _prefixes(plan: Plan, flags: Sequence[str] = _PATH_FLAGS) -> list[Path]:
-    return [Path(word) for flag in flags for word in _words(plan, flag) if not _is_weight(word)]
 
 
 def _check_tokenizer_flags(plan: Plan, record: dict[str, Any], named: str | None) -> None:
@@ -117,21 +123,3 @@ def _check_tokenizer_flags(plan: Plan, record: dict[str, Any], named: str | None
 
         if load_tokenizer(named).record()["fingerprint"] != record["fingerprint"]:
             raise ConfigError(f"{made_with}, which is not {named}. Prepare it again with --tokenizer {named}.")
-    elif (kind := plan.flags.get("tokenizer-type", "NullTokenizer")) != "NullTokenizer":
-        raise ConfigError(f"{made_with}, not with --tokenizer-type {kind}. Drop the tokenizer flags.")
-
-
-def _words(plan: Plan, flag: str) -> list[str]:
-    words = plan.final_flags.get(flag, [])
-    if words is True:
-        raise ConfigError(f"--{flag} needs a dataset's prefix.")
-    return words
-
-
-def _is_weight(word: str) -> bool:
-    """Or a path in an object store, which only Megatron can open."""
-    try:
-        float(word)
-    except ValueError:
-        return "://" in word
-    return not Path(f"{word}.idx").exists()

@@ -1,6 +1,7 @@
 """The Megatron flags that `train` sets where the user has not."""
 
 from yunmo_megatron.errors import ConfigError
+from yunmo_megatron.planning.batch_sizes import schedule_flags
 from yunmo_megatron.planning.dataset import check_data
 from yunmo_megatron.planning.flags import Flags
 from yunmo_megatron.planning.plan import Plan
@@ -20,6 +21,7 @@ def choose_flags(plan: Plan) -> None:
         plan.default(flag, value)
     if "save" in plan.flags and plan.final_flags.get("tokenizer-type") == "NullTokenizer":
         plan.default("no-save-tokenizer-assets")
+    plan.chosen |= schedule_flags(plan.flags)
     check_data(plan)
 
 

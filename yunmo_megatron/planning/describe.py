@@ -8,6 +8,7 @@ from yunmo_megatron.description import Device, Options, Precision, Run
 from yunmo_megatron.model.geometry import Geometry
 from yunmo_megatron.model.mesh import Mesh
 from yunmo_megatron.planning.backend import choose_backend, unserved_flags
+from yunmo_megatron.planning.batch_sizes import batch_schedule
 from yunmo_megatron.planning.flags import Flags
 from yunmo_megatron.registry import Patch
 
@@ -32,6 +33,8 @@ def describe(
         options: The options of each of `patches`.
         world: The job's ranks; None for the fewest that the layout needs.
     """
+    if schedule := batch_schedule(flags):
+        args.global_batch_size = max(schedule.values())
     geometry = Geometry.of(args, model)
     return Run(
         backend=choose_backend(unserved_flags(flags, patches), geometry),

@@ -4,6 +4,7 @@ Each line of the table has the columns that `scripts/update_megatron_flags.py` t
 `Review`, which are written by hand. A test holds the former to the installed parser.
 """
 
+import difflib
 import functools
 import json
 from argparse import ArgumentParser, Namespace
@@ -107,7 +108,7 @@ def normalize(flag: str, value: Any) -> Any:
     entry = _stored()["flags"].get(flag)
     if entry is None:
         if metadata.version("megatron-core") == _stored()["megatron-core"]:
-            raise ConfigError(f"Unknown flag --{flag}. {suggest(f'--{flag}', (f'--{f}' for f in _stored()['flags']))}")
+            raise ConfigError(f"Unknown flag --{flag}. {_hint(flag)}")
         return value or None if isinstance(value, bool) else value  # a later Megatron may know it
     if value is None or value is False:
         return None
@@ -121,6 +122,15 @@ def normalize(flag: str, value: Any) -> Any:
     if entry["takes"] == 1 and len(values) != 1:
         raise ConfigError(f"--{flag} takes one value, got {value!r}. Quote it if it is one piece of text.")
     return values[0] if entry["takes"] == 1 else values
+
+
+def _hint(flag: str) -> str:
+    """Among a thousand flags something is always near, so only a slip of a letter or two counts."""
+    for near in difflib.get_close_matches(flag, _stored()["flags"], cutoff=0.85):
+        edits = [edit for edit in difflib.ndiff(flag, near) if edit[0] != " "]
+        if len(edits) <= 3 and ("no" in flag.split("-")) == ("no" in near.split("-")):
+            return f"Did you mean '--{near}'?"
+    return f"Megatron {_stored()['megatron-core']} has no such flag: check its spelling, or drop it."
 
 
 def _typed(flag: str, entry: Mapping[str, Any], value: Any) -> Any:

@@ -8,6 +8,7 @@ from itertools import islice
 from yunmo_megatron.description import Run
 from yunmo_megatron.model.layers import layer_kind
 from yunmo_megatron.model.mesh import AXIS_FLAGS, Mesh
+from yunmo_megatron.planning.batch_sizes import batch_schedule
 
 
 def layout_problems(run: Run) -> list[str]:
@@ -54,6 +55,11 @@ def _problems(run: Run) -> Iterator[str]:
             f"a multiple of {mesh.smallest_world} ranks, and there {'is 1' if world == 1 else f'are {world}'}."
         )
     samples = mesh.data * args.micro_batch_size
+    if uneven := [size for size in batch_schedule(run.flags).values() if size % samples]:
+        yield (
+            f"The batch size {uneven[0]}, which the schedule passes through, does not divide into micro-batches of "
+            f"{args.micro_batch_size} on {mesh.data} data-parallel ranks."
+        )
     if args.global_batch_size and args.global_batch_size % samples:
         yield (
             f"--global-batch-size {args.global_batch_size} does not divide into micro-batches of "
@@ -73,6 +79,8 @@ def _problems(run: Run) -> Iterator[str]:
         yield f"{args.num_experts or 0} experts do not divide among {mesh.expert} expert-parallel ranks."
     if args.num_experts and tensor > 1 and not mesh.sequence_parallel:
         yield "Experts under tensor parallelism need --sequence-parallel."
+    if run.packing_flag and geometry.mtp_depth and mesh.context > 1:
+        yield "Multi-token prediction on packed documents needs --context-parallel-size 1."
     yield from _pipeline_problems(run)
     if args.seq_length % mesh.sequence_multiple:
         yield f"A sequence of {args.seq_length} tokens must be a multiple of {mesh.sequence_multiple} in this layout."

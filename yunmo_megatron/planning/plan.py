@@ -3,16 +3,18 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from yunmo_megatron.config.recipe import Recipe, load_recipe
 from yunmo_megatron.description import Device, Run
-from yunmo_megatron.errors import ConfigError
+from yunmo_megatron.errors import ConfigError, Problems
 from yunmo_megatron.planning.checks import check_run
 from yunmo_megatron.planning.describe import describe
 from yunmo_megatron.planning.flags import Flags, normalize, to_namespace
+from yunmo_megatron.planning.foreign import translate
 from yunmo_megatron.planning.options import move_flags_to_options, own_flags
+from yunmo_megatron.planning.yielding import fit_to_flags
 from yunmo_megatron.registry import Catalog, Request, Selection, resolve
 from yunmo_megatron.registry.manifest import build_manifest
 
@@ -22,6 +24,7 @@ _ALTERNATIVES = (
     ("train-iters", "train-samples"),
     ("lr-decay-iters", "lr-decay-samples", "train-samples"),
     ("lr-warmup-iters", "lr-warmup-fraction", "lr-warmup-samples"),
+    ("step-batch-size-schedule", "rampup-batch-size"),
     _DATA_SOURCES,
 )
 """Setting one flag of a group takes the others out of earlier recipes."""
@@ -41,6 +44,8 @@ class Plan:
     notes: list[str] = field(default_factory=list)
     """Lines to show before the run starts."""
     catalog: Catalog = field(default_factory=Catalog.installed, repr=False)
+    own_script: bool = False
+    """Whether the flags are for a user's script."""
 
     @property
     def final_flags(self) -> Flags:
@@ -72,6 +77,7 @@ class Plan:
             model=selection.model,
             device=selection.device,
             world=world,
+            own_script=self.own_script,
         )
 
     def check(self, world: int | None = None) -> None:
@@ -80,7 +86,11 @@ class Plan:
 
 
 def make_plan(
-    layers: Sequence[Recipe], visible_device: Callable[[], Device], check: Callable[[Plan], None] = lambda plan: None
+    layers: Sequence[Recipe],
+    visible_device: Callable[[], Device],
+    check: Callable[[Plan], None] = lambda plan: None,
+    *,
+    own_script: bool = False,
 ) -> Plan:
     """Merge recipes, of which later ones win.
 
@@ -89,24 +99,36 @@ def make_plan(
     """
     catalog = Catalog.installed()
     places = {key: place for layer in layers for key, place in layer.places.items()}
-    with _placed(places):
-        switches = _switches(layers, catalog)
+    taken = {flag for patch in catalog for flag in own_flags(patch)}
+    translations = [translate(layer.megatron, taken) for layer in layers]
+    translated = [replace(layer, megatron=own.flags) for layer, own in zip(layers, translations, strict=True)]
+    notes = [note for own in translations for note in own.notes]
+    with _all_at_once([problem for own in translations for problem in own.problems], places) as problems:
+        switches = _switches(translated, catalog)
         request = Request(
             named=[name for name, switch in switches.items() if switch == "on"],
             excluded=[name for name, switch in switches.items() if switch == "off"],
             allowed=[name for name, switch in switches.items() if switch == "auto"],
         )
         flags: Flags = {}
-        for layer in layers:
-            _merge(layer, request, flags, catalog)
+        for layer in translated:
+            problems += _merge(layer, request, flags, catalog)
+
+        def checked(selection: Selection) -> Plan:
+            plan = Plan(selection, dict(flags), layers, notes=list(notes), catalog=catalog, own_script=own_script)
+            # A recipe names its patches. A bare command line is a Megatron job, which knows of none.
+            bare = all(place == "--set" for place in places.values())
+            plan.selection = fit_to_flags(
+                request, selection, catalog, lambda other: replace(plan, selection=other).describe(), adds=bare
+            )
+            check(plan)
+            return plan
 
         def checked_device() -> Device:
-            check(Plan(resolve(request, catalog, lambda: "cuda"), dict(flags), layers, catalog=catalog))
-            return visible_device()
+            checked(resolve(request, catalog, lambda: "cuda"))
+            return "cuda" if problems else visible_device()
 
-        plan = Plan(resolve(request, catalog, checked_device), flags, layers, catalog=catalog)
-        check(plan)
-    return plan
+        return checked(resolve(request, catalog, checked_device))
 
 
 def manifest_of_recipe(recipe: str) -> dict[str, Any]:
@@ -128,7 +150,8 @@ def _switches(layers: Sequence[Recipe], catalog: Catalog) -> dict[str, str]:
     return switches
 
 
-def _merge(layer: Recipe, request: Request, flags: Flags, catalog: Catalog) -> None:
+def _merge(layer: Recipe, request: Request, flags: Flags, catalog: Catalog) -> list[str]:
+    """Returns what is wrong with the layer's flags, which are left out."""
     for name, switch in layer.switches.items():
         if switch != "off" or name not in catalog.patches:
             continue
@@ -150,8 +173,13 @@ def _merge(layer: Recipe, request: Request, flags: Flags, catalog: Catalog) -> N
             )
     for name, given in options.items():
         request.options.setdefault(catalog[name].name, {}).update(given)
+    problems = []
     for flag, value in new_flags.items():
-        value = normalize(flag, value)
+        try:
+            value = normalize(flag, value)
+        except ConfigError as error:
+            problems.append(str(error))
+            continue
         rivals = [
             other for group in _ALTERNATIVES if flag in group and value for other in group if other not in new_flags
         ]
@@ -159,20 +187,28 @@ def _merge(layer: Recipe, request: Request, flags: Flags, catalog: Catalog) -> N
             flags.pop(dropped, None)
         if value is not None:
             flags[flag] = value
+    return problems
 
 
 @contextmanager
-def _placed(places: dict[str, str]) -> Iterator[None]:
-    """Put the file and line in front of an error about a setting that a recipe holds."""
+def _all_at_once(problems: list[str], places: dict[str, str]) -> Iterator[list[str]]:
+    """Raise one error for `problems`, those that the block adds to them, and any that it raises."""
     try:
-        yield
+        yield problems
     except ConfigError as error:
-        message, found = str(error), []
-        for path, place in places.items():
-            section, _, key = path.partition(".")
-            spellings = {"megatron": [f"--{key}"], "patches": [f"Unknown patch '{key}'"]}.get(
-                section, [path, f"option '{key}'"]
-            )
-            matches = (re.search(re.escape(spelling) + r"(?![\w-])", message) for spelling in spellings)
-            found += [(match.start(), place) for match in matches if match and match.start() < 40 and place != "--set"]
-        raise (ConfigError(f"{min(found)[1]}: {message}") if found else error) from None
+        problems += error.problems if isinstance(error, Problems) else [str(error)]
+    if problems:
+        raise Problems(_placed(problem, places) for problem in problems)
+
+
+def _placed(message: str, places: dict[str, str]) -> str:
+    """With the file and line in front, if it is about a setting that a recipe holds."""
+    found = []
+    for path, place in places.items():
+        section, _, key = path.partition(".")
+        spellings = {"megatron": [f"--{key}"], "patches": [f"Unknown patch '{key}'"]}.get(
+            section, [path, f"option '{key}'"]
+        )
+        matches = (re.search(re.escape(spelling) + r"(?![\w-])", message) for spelling in spellings)
+        found += [(match.start(), place) for match in matches if match and match.start() < 40 and place != "--set"]
+    return f"{min(found)[1]}: {message}" if found else message

@@ -54,6 +54,12 @@ def te_flags(flags: Mapping[str, object]) -> list[str]:
     ]
 
 
+def idle_flags(flags: Mapping[str, object]) -> list[str]:
+    """Those of `flags` that do nothing, on any layers, without another that is not there."""
+    in_force = _with_implied(flags)
+    return [flag for flag, review in _reviews(flags, in_force) if _is_idle(review, in_force)]
+
+
 def review_flags(
     flags: Mapping[str, object], *, on_te: bool, device: Literal["cpu", "cuda"], own_script: bool = False
 ) -> Findings:

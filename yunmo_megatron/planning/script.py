@@ -3,9 +3,14 @@
 import logging
 import sys
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import dropwhile
 
 from yunmo_megatron.config.recipe import Recipe, command_line_recipe
+from yunmo_megatron.description import Device
+from yunmo_megatron.errors import ConfigError
+from yunmo_megatron.planning.batch_sizes import schedule_flags
 from yunmo_megatron.planning.checks import check_run
 from yunmo_megatron.planning.describe import describe
 from yunmo_megatron.planning.flags import Flags, flags_of_namespace, is_megatron_flag, normalize, untyped_flags
@@ -19,9 +24,9 @@ def typed_flags() -> set[str]:
     return {word[2:].partition("=")[0].replace("_", "-") for word in sys.argv[1:] if word.startswith("--")}
 
 
-def flags_of_script() -> Flags:
-    """The Megatron flags on a user's script's command line."""
-    words = sys.argv[next((i for i, word in enumerate(sys.argv) if word.startswith("--")), len(sys.argv)) :]
+def flags_of_script(arguments: Sequence[str] | None = None) -> Flags:
+    """The Megatron flags on a user's script's command line, by default this process's."""
+    words = list(dropwhile(lambda word: not word.startswith("--"), sys.argv if arguments is None else arguments))
     given = command_line_recipe([], [], [], words).megatron
     return {
         flag: normalize(flag, value) for flag, value in given.items() if is_megatron_flag(flag) and flag != "yaml-cfg"
@@ -37,7 +42,23 @@ def plan_of_script(plan: Plan, args: Namespace) -> Plan:
     typed = flags_of_script()
     folders = {flag: getattr(args, flag) for flag in ("save", "load")}  # a script may add to the typed ones
     flags = untyped_flags(args, typed) | typed | {flag: folder and str(folder) for flag, folder in folders.items()}
-    return make_plan([*plan.layers, Recipe(megatron=flags)], lambda: plan.selection.device)
+    whole = make_plan([*plan.layers, Recipe(megatron=flags)], lambda: plan.selection.device, own_script=True)
+    whole.chosen |= schedule_flags(whole.flags)
+    return whole
+
+
+def plan_before_script(layers: Sequence[Recipe], arguments: Sequence[str], device: Callable[[], Device]) -> Plan:
+    """The plan of these recipes, less the default patches that step aside for the script's `arguments`."""
+    plan = make_plan(layers, device, own_script=True)
+    try:
+        typed = Recipe(megatron=flags_of_script(arguments))
+        aside = make_plan([*layers, typed], lambda: plan.selection.device, own_script=True).selection.stepped_aside
+    except ConfigError:  # it is reported once the script has parsed its flags
+        return plan
+    off = Recipe(switches=dict.fromkeys(aside, "off"))
+    plan = make_plan([*layers, off], lambda: plan.selection.device, own_script=True)
+    plan.selection = replace(plan.selection, stepped_aside=aside)
+    return plan
 
 
 def warn_of_unchecked(selection: Selection) -> None:

@@ -1,38 +1,54 @@
-"""Whether each split that a run will read has any data. Megatron loops for ever on one that has none."""
+"""Making sure that each split that a run will read has data. Megatron loops for ever on one that has none."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate, pairwise
 from pathlib import Path
 
 from yunmo_megatron.data.indexed import read_header
 from yunmo_megatron.errors import ConfigError
+from yunmo_megatron.planning.blends import SHARED
 from yunmo_megatron.planning.flags import Flags
 
 _SPLITS = "training", "validation", "test"
-_OWN_FILES = "give each split files of its own with --train-data-path and --valid-data-path"
+Span = tuple[float, float] | None
+"""The part of a dataset that a split has, as fractions of its documents; None if it has no share."""
 
 
-def check_splits(flags: Flags, blend: Sequence[Path]) -> None:
-    """`flags` are the run's final ones, and `blend` the datasets of `--data-path`, which `--split` divides."""
+def split_documents(spans: Sequence[Span], documents: int, read: Sequence[bool]) -> list[int]:
+    """Each split's number of documents: Megatron's, except that one that is `read` gets one from the largest."""
+    counts = [round(span[1] * documents) - round(span[0] * documents) if span else 0 for span in spans]
+    for index, span in enumerate(spans):
+        if span and read[index] and counts[index] == 0 and max(counts) > 1:
+            counts[counts.index(max(counts))] -= 1
+            counts[index] = 1
+    return counts
+
+
+def check_splits(flags: Flags, blends: Mapping[str, Sequence[Path]]) -> list[str]:
+    """Refuse a split that is read and cannot have data. Returns a note for each that has to borrow a document."""
     evaluates = bool(flags.get("eval-iters") or flags.get("full-validation"))
-    if "train-data-path" in flags and evaluates and "valid-data-path" not in flags:
+    if "train" in blends and evaluates and "valid" not in blends:
         raise ConfigError("The run evaluates, but has no validation data. Add --valid-data-path, or --eval-iters 0.")
-    if "split" not in flags:
-        return
+    if "split" not in flags or "train" in blends:
+        return []
     shares = [float(share) for share in re.findall(r"[0-9]*\.?[0-9]+", flags["split"])]
     if not (len(shares) <= 3 and any(shares)):
         raise ConfigError(f"--split takes the shares of training, validation and test, as in 98,2,0: {flags['split']}")
     edges = [0.0, *accumulate(share / sum(shares) for share in [*shares, 0, 0][:3])]
-    read = {"training": not flags.get("skip-train"), "validation": evaluates, "test": evaluates and sum(shares[2:]) > 0}
-    for name, (start, stop) in zip(_SPLITS, pairwise(edges), strict=True):
+    spans = [(start, stop) if start < stop else None for start, stop in pairwise(edges)]
+    read, notes = [not flags.get("skip-train"), evaluates, evaluates and spans[2] is not None], []
+    for index, name in ((index, name) for index, name in enumerate(_SPLITS) if read[index]):
         otherwise = "" if name == "training" else ", or set --eval-iters 0"
-        if read[name] and start == stop:
+        if spans[index] is None:
             raise ConfigError(f"--split {flags['split']} sets nothing aside for {name}. Give it a share{otherwise}.")
-        for prefix in blend if read[name] else ():
+        for prefix in blends.get(SHARED, ()):
             documents = read_header(prefix).sequences
-            if round(start * documents) == round(stop * documents):
+            if not split_documents(spans, documents, read)[index]:
                 raise ConfigError(
-                    f"--split {flags['split']} leaves {name} none of the {documents} document{'s' * (documents > 1)} "
-                    f"in {prefix}: it splits by whole documents. Change the shares, or {_OWN_FILES}{otherwise}."
+                    f"--split divides whole documents, and the {documents} in {prefix} leave none for {name}. Give "
+                    f"each split files of its own with --train-data-path and --valid-data-path{otherwise}."
                 )
+            if not split_documents(spans, documents, [False] * 3)[index]:
+                notes.append(f"--split {flags['split']} would leave {name} no document of {prefix}, so it gets one.")
+    return notes

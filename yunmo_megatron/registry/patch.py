@@ -47,6 +47,8 @@ class Patch(Changes):
     optional_imports: Sequence[str] = ()
     """Modules that its targets use if they are installed. One that fails to load is hidden, with a warning."""
     default: bool = False
+    without_it: str = ""
+    """A sentence on what a run loses when the patch, being on only by default, steps aside for a flag."""
     device: Device | None = None
     """The only kind of device that it works on."""
     enabled_by: Callable[[TrainingEngineConfig], bool] | None = None

@@ -50,6 +50,8 @@ class Selection:
     """The distribution that each patch comes from."""
     switched_off: Mapping[str, frozenset[str]] = field(default_factory=dict)
     """For a patch that is on, the names of its changes that are left out."""
+    stepped_aside: Mapping[str, str] = field(default_factory=dict)
+    """Default patches that are off because of a flag, each with the reason and the cost."""
 
     @property
     def features(self) -> frozenset[Feature]:

@@ -20,12 +20,19 @@ from megatron.training.losses import build_loss_func
 from torch import Tensor
 
 from yunmo_megatron.config.lengths import length_at
-from yunmo_megatron.planning.dataset import check_ids
+from yunmo_megatron.planning.blends import prefixes
+from yunmo_megatron.planning.dataset import check_ids, tokenizer_records
+from yunmo_megatron.planning.flags import flags_of_namespace
+from yunmo_megatron.planning.tokenizer_flags import check_against_records
 from yunmo_megatron.sequence import Documents, zigzag_shard
 from yunmo_megatron.sequence.documents import upload
 
 
 def build_datasets(sample_counts: list[int], vp_stage: int | None = None) -> Any:
+    args, tokenizer = get_args(), get_tokenizer()
+    if args.tokenizer_type not in ("NullTokenizer", "HuggingFaceTokenizer"):  # only Megatron can load it
+        records = tokenizer_records(prefixes(flags_of_namespace(args, ())))
+        check_against_records(records, f"--tokenizer-type {args.tokenizer_type}", tokenizer.vocab_size, tokenizer.eod)
     return build_gpt_datasets(sample_counts, vp_stage, built_on_rank=lambda **_: True)
 
 
@@ -54,8 +61,8 @@ class ForwardStep:
         )
         self._check_ids(tokens, labels)
         rows, documents, packed = len(tokens), None, None
-        if "cu_seqlens" in batch:
-            documents = _documents(batch["cu_seqlens"], length)
+        if "cu_seqlens" in batch or args.reset_attention_mask:
+            documents = _documents(batch["cu_seqlens"], length) if "cu_seqlens" in batch else _between_eods(tokens)
             tokens, labels, mask, positions = (part.reshape(1, -1) for part in (tokens, labels, mask, positions))
             packed = _packed(documents, self.device)
         if model.training and not get_attr_wrapped_model(model, "vp_stage"):
@@ -103,6 +110,13 @@ def _documents(edges: Tensor, length: int) -> Documents:
     """Each row of `edges` is one sample's, padded by repeating its end. The samples go end to end."""
     offsets = torch.arange(len(edges))[:, None] * length
     return Documents(tuple((edges.clamp(max=length) + offsets).unique_consecutive().tolist()))
+
+
+def _between_eods(tokens: Tensor) -> Documents:
+    """What `--reset-attention-mask` keeps apart in `[samples, length]` tokens. The samples go end to end."""
+    is_last = tokens == get_tokenizer().eod
+    is_last[:, -1] = True
+    return Documents((0, *(is_last.flatten().nonzero().flatten() + 1).tolist()))
 
 
 def _packed(documents: Documents, device: torch.device) -> PackedSeqParams:

@@ -39,6 +39,8 @@ def patch_table(selection: Selection, notes: Mapping[str, Sequence[str]], backen
         off = [f"{change} is switched off" for change in sorted(selection.switched_off.get(patch.name, ()))]
         lines = [*given, *engine, *off, *notes.get(patch.name, ())]
         table.add_row(patch.name, selection.reasons[patch.name], "\n".join(lines))
+    for name, why in selection.stepped_aside.items():
+        table.add_row(name, "off: it stepped aside", why)
     return table
 
 

@@ -19,7 +19,7 @@ def fit_flags(args: Namespace, settings: Settings) -> None:
         return
     vars(args).update({flag.replace("-", "_"): value for flag, value in megatron_flags(run, settings.options).items()})
     args.linear_cp_mode = "headwise"  # the patch does chunk-wise KDA itself, without Megatron's change of layout
-    if args.dataloader_inter_document_masking and "+" in run.geometry.symbols:
+    if run.packing_flag and "+" in run.geometry.symbols:
         args.apply_rope_fusion = False  # MLA's fused kernels know only Megatron's way of splitting documents
     degree = all_to_all_ranks(run, settings.options)
     settings.note(f"all-to-all over {degree}, ring over {run.mesh.context // degree}")

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import sys
+from collections import defaultdict
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -115,6 +116,10 @@ def synchronize(device: object = None) -> None:
 
 def is_current_stream_capturing() -> bool:
     return False
+
+
+def memory_stats(device: object = None) -> dict[str, int]:
+    return defaultdict(int)
 
 
 def get_device_properties(device: object = None) -> SimpleNamespace:

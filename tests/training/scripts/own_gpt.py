@@ -31,10 +31,11 @@ def forward_step(samples, model):
     else:
         group = mpu.get_context_parallel_group()
         batch = utils.get_batch_on_this_cp_rank(batch, False, group, use_per_sequence_balancing=True)
-    if "cu_seqlens" in batch:
+    if batch.get("cu_seqlens") is not None:
         edges, longest = batch["cu_seqlens"].squeeze(0), int(batch["max_seqlen"])
         packed = PackedSeqParams("thd", edges, edges, max_seqlen_q=longest, max_seqlen_kv=longest)
-    losses = model(batch["tokens"], batch["position_ids"], None, labels=batch["labels"], packed_seq_params=packed)
+    inputs = batch["tokens"], batch["position_ids"], batch.get("attention_mask")
+    losses = model(*inputs, labels=batch["labels"], packed_seq_params=packed)
     return losses, partial(build_loss_func(config), batch["loss_mask"], model=model)
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from yunmo_megatron.errors import ConfigError
+from yunmo_megatron.planning.splits import Span, split_documents
 from yunmo_megatron.registry import Patch, Settings
 
 if TYPE_CHECKING:
@@ -42,6 +43,21 @@ def build_indices_one_rank_at_a_time(original: Callable[..., Any], settings: Set
         indices = original(self)
         unfinished.unlink(missing_ok=True)
     return indices
+
+
+@patch.rewrite(
+    "megatron.core.datasets.blended_megatron_dataset_builder:BlendedMegatronDatasetBuilder._build_megatron_dataset_splits",
+    "end = int(round(split[i][1] * float(num_elements)))",
+    after="beg, end = give_each_split_a_document(split, sizes, num_elements, i, beg, end)",
+)
+def give_each_split_a_document(
+    settings: Settings, spans: list[Span], samples: list[int | None], documents: int, index: int, start: int, stop: int
+) -> tuple[int, int]:
+    """The bounds of the split `index`. They are Megatron's, unless a split that is read would be empty."""
+    counts = split_documents(spans, documents, [count != 0 for count in samples])
+    if counts == split_documents(spans, documents, [False] * len(spans)):
+        return start, stop
+    return sum(counts[:index]), sum(counts[: index + 1])
 
 
 @patch.before("megatron.core.datasets.gpt_dataset:GPTDataset._get_num_epochs", "self", "num_tokens_per_epoch")
