@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-LIBRARIES = ("attention", "kda", "memory", "optim", "sequence", "fused", "hopper")
+LIBRARIES = ("attention", "kda", "memory", "optim", "sequence", "fused", "hopper", "fp8")
 ABOVE = ("yunmo_megatron.cli", "yunmo_megatron.training", "yunmo_patches")
 FORBIDDEN = {
     **{f"yunmo_megatron/{name}": (*ABOVE, "torch", "megatron") for name in ("config", "planning")},
@@ -60,8 +60,7 @@ def test_few_parameters_are_bare_any():
 
 
 def test_each_patch_is_declared_on_one_screen():
-    declarations = [*ROOT.glob("patches/*.py"), ROOT / "patches/compat/__init__.py"]
-    declarations.append(ROOT / "patches/fused_ops/__init__.py")
+    declarations = [*ROOT.glob("patches/*.py"), *ROOT.glob("patches/*/__init__.py")]
     assert [path.name for path in declarations if len(path.read_text().splitlines()) > 80] == []
 
 

@@ -42,7 +42,7 @@ def launch_everything():
     experts._add_to_each(list(torch.zeros(2, 64, 64)), zeros(2, 64, 64))
 
 
-def main():
+def main(launch):
     compiled, run = {}, triton.JITFunction.run
 
     def compile_only(self, *arguments, warmup, **options):
@@ -63,9 +63,9 @@ def main():
     )
     torch.cuda.device = contextlib.nullcontext
     torch.cuda.get_device_properties = lambda device: SimpleNamespace(multi_processor_count=132)
-    launch_everything()
+    launch()
     print(json.dumps(list(compiled.values())))
 
 
 if __name__ == "__main__":
-    main()
+    main(launch_everything)

@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.autograd.function import FunctionCtx, once_differentiable
 
-from yunmo_megatron.memory.gradients import WeightGradient
+from yunmo_megatron.memory.gradients import WeightGradient, has_fp32_main_grad
 
 _BLOCK = 4096
 
@@ -27,12 +27,8 @@ def grouped_linear(x: Tensor, weights: Sequence[Tensor], ends: Tensor, *, notify
         notify: Pass False if no hook waits for the weights' gradients. If all weights have an fp32 `main_grad`,
             they then stay out of the autograd graph, whose cost on the host grows with their number.
     """
-    direct = not notify and x.requires_grad and all(map(_has_fp32_main_grad, weights))
+    direct = not notify and x.requires_grad and all(map(has_fp32_main_grad, weights))
     return _GroupedLinear.apply(x.contiguous(), ends, list(weights), *(() if direct else weights))
-
-
-def _has_fp32_main_grad(weight: Tensor) -> bool:
-    return weight.requires_grad and hasattr(weight, "main_grad") and weight.main_grad.dtype == torch.float32
 
 
 class _GroupedLinearContext(FunctionCtx):
@@ -76,19 +72,21 @@ class _GroupedLinear(torch.autograd.Function):
 
 def _add_to_each(totals: Sequence[Tensor], stack: Tensor) -> None:
     """`totals[i] += stack[i]` in one kernel launch. With mixed dtypes, PyTorch would launch one for each tensor."""
+    (offsets, aligned), size = offsets_of(totals), totals[0].numel()
+    _add_stack[triton.cdiv(size, _BLOCK), len(totals)](stack, totals[0], offsets, size, ALIGNED=aligned, BLOCK=_BLOCK)
+
+
+def offsets_of(totals: Sequence[Tensor]) -> tuple[Tensor, bool]:
+    """Where each buffer starts, in elements after the first one's start; and whether all are multiples of 8."""
     first = totals[0]
     if not all(total.is_contiguous() and total.dtype == first.dtype for total in totals):
         raise ValueError("the experts' gradient buffers must be contiguous, and of one dtype")
-    size, origin = first.numel(), first.data_ptr()
-    offsets, aligned = _offsets(
-        tuple(total.data_ptr() - origin for total in totals), first.element_size(), stack.device
-    )
-    _add_stack[triton.cdiv(size, _BLOCK), len(totals)](stack, first, offsets, size, ALIGNED=aligned, BLOCK=_BLOCK)
+    origin = first.data_ptr()
+    return _offsets(tuple(total.data_ptr() - origin for total in totals), first.element_size(), first.device)
 
 
 @functools.lru_cache(maxsize=4096)
 def _offsets(distances: tuple[int, ...], itemsize: int, device: torch.device) -> tuple[Tensor, bool]:
-    """The distances in bytes as offsets in elements, and whether all are multiples of 8."""
     offsets = [distance // itemsize for distance in distances]
     return torch.tensor(offsets, device=device), not any(offset % 8 for offset in offsets)
 

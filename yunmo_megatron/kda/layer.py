@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
+from yunmo_megatron import fp8
 from yunmo_megatron.kda.kernels import document_arguments, kernels_for
 from yunmo_megatron.memory.linear import project
 from yunmo_megatron.memory.scan import Piece, Tensors, serial_scan
@@ -66,6 +67,7 @@ class KdaLayer:
         safe_gate: As for `reference_chunk_kda`.
         lower_bound: As for `reference_chunk_kda`.
         kernel: A replacement for FLA's `chunk_kda`, such as `serial_chunk_kda`.
+        quantizer: If given, `in_proj` and `out_proj` multiply in FP8. Beta's and the low-rank projections never do.
     """
 
     weights: KdaWeights
@@ -73,6 +75,7 @@ class KdaLayer:
     safe_gate: bool = False
     lower_bound: float | None = None
     kernel: Callable[..., Any] | None = None
+    quantizer: fp8.Quantizer | None = None
 
     @property
     def lookback(self) -> int:
@@ -144,10 +147,10 @@ class KdaLayer:
         w, heads = self.weights, len(self.weights.A_log)
         extended = x if earlier is None else torch.cat([earlier, x], dim=1)
         if w.f_a_proj is None or w.f_b_proj is None or w.g_a_proj is None or w.g_b_proj is None:
-            q, k, v, *rest = project(extended, [w.in_proj, w.beta_proj], [5, 1])
+            q, k, v, *rest = self._project(extended, w.in_proj, 5, w.beta_proj)
             decay, gate, beta = (_last_tokens(part, x.shape[1]) for part in rest)
         else:
-            q, k, v, *rest = project(extended, [w.in_proj, w.f_a_proj, w.g_a_proj, w.beta_proj], [3, 1, 1, 1])
+            q, k, v, *rest = self._project(extended, w.in_proj, 3, w.f_a_proj, w.g_a_proj, w.beta_proj)
             low_rank_decay, low_rank_gate, beta = (_last_tokens(part, x.shape[1]) for part in rest)
             (decay,), (gate,) = project(low_rank_decay, [w.f_b_proj]), project(low_rank_gate, [w.g_b_proj])
         return Projected(*(part.unflatten(-1, (heads, -1)) for part in (q, k, v, decay, beta, gate)))
@@ -196,7 +199,13 @@ class KdaLayer:
         """Apply the gated RMSNorm and output projection: `out` and `gate`, `[b, s, h, d]`, give `[b, s, hidden]`."""
         norm = kernels_for(out).rms_norm_gated
         normed = norm(out, gate, self.weights.norm, None, activation="sigmoid", eps=self.norm_eps)
-        return project(normed.flatten(2), [self.weights.out_proj])[0]
+        return self._project(normed.flatten(2), self.weights.out_proj, 1)[0]
+
+    def _project(self, x: Tensor, large: Tensor, parts: int, *small: Tensor) -> tuple[Tensor, ...]:
+        """The `parts` of the large weight's output, then the output of each small one."""
+        if self.quantizer is None:
+            return project(x, [large, *small], [parts, *[1] * len(small)])
+        return fp8.linear(x, large, self.quantizer, parts=parts, exclusive=True) + (project(x, small) if small else ())
 
 
 def _last_tokens(tensor: Tensor, tokens: int) -> Tensor:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 import torch.distributed as dist
@@ -12,6 +12,18 @@ from torch.autograd.function import FunctionCtx, once_differentiable
 from yunmo_megatron import hopper
 from yunmo_megatron.memory.gradients import WeightGradient, add_product
 from yunmo_megatron.memory.softmax_loss import IGNORED, liger_loss, pytorch_loss
+
+
+class OutputProducts(Protocol):
+    """Another way to do the output layer's matrix products, such as in FP8."""
+
+    def logits(self, hidden: Tensor, weight: Tensor) -> Tensor:
+        """`hidden @ weight.T`, contiguous."""
+
+    def backpropagate(
+        self, dlogits: Tensor, scaled_hidden: Tensor, weight: Tensor, dhidden: Tensor, dweight: Tensor | None
+    ) -> None:
+        """Write `dlogits @ weight` to `dhidden`, and add `dlogits.T @ scaled_hidden` to `dweight`."""
 
 
 def linear_cross_entropy(
@@ -26,6 +38,7 @@ def linear_cross_entropy(
     reduce_hidden_gradient: bool = True,
     token_weights: Tensor | None = None,
     exclusive_weight: bool = False,
+    products: OutputProducts | None = None,
 ) -> Tensor:
     """Each token's cross-entropy under the logits `hidden @ weight.T`: in nats, in at least fp32, shaped like `labels`.
 
@@ -45,7 +58,10 @@ def linear_cross_entropy(
             If all tokens fit one chunk, its logits are kept, and that product is saved in any case.
         exclusive_weight: A promise that every use of `weight` adds its gradient to `main_grad` itself. See
             `exclusive` in `WeightGradient.finish`.
+        products: Takes the place of PyTorch's matrix products. The backend "hopper" has its own.
     """
+    if backend == "hopper" and products is not None:
+        raise ValueError("backend 'hopper' has its own matrix products. Use 'liger' or 'pytorch' with `products`.")
     if backend not in ("hopper", "liger", "pytorch"):
         raise ValueError(f"backend must be 'hopper', 'liger' or 'pytorch', got {backend!r}")
     if backend == "hopper" and (reason := hopper_obstacle(weight, group)):
@@ -66,6 +82,7 @@ def linear_cross_entropy(
         group=group,
         reduce=reduce_hidden_gradient,
         exclusive=exclusive_weight,
+        products=products,
     )
     flat_labels = labels.flatten().masked_fill(labels.flatten() < 0, IGNORED)
     flat_weights = token_weights.flatten() if token_weights is not None and torch.is_grad_enabled() else None
@@ -92,11 +109,16 @@ class _Chunk(NamedTuple):
     """`[tokens, vocabulary / ranks]`. The next chunk may overwrite it."""
     factors: Tensor | float
     """For each token, the factor by which its row of `dlogits` must still be multiplied."""
+    products: OutputProducts | None = None
 
     def backpropagate(
         self, hidden: Tensor, weight: Tensor, dlosses: Tensor, dhidden: Tensor, dweight: Tensor | None
     ) -> None:
         """Add to `dweight`, and write this chunk's rows of `dhidden`, not yet scaled by `dlosses` and `factors`."""
+        if self.products is not None:
+            scaled = _scale_rows(hidden[self.rows], dlosses[self.rows] * self.factors)
+            self.products.backpropagate(self.dlogits, scaled, weight, dhidden[self.rows], dweight)
+            return
         torch.mm(self.dlogits, weight, out=dhidden[self.rows])
         if dweight is not None:
             add_product(dweight, self.dlogits.T, _scale_rows(hidden[self.rows], dlosses[self.rows] * self.factors))
@@ -112,9 +134,10 @@ class _ChunkedLoss:
     group: dist.ProcessGroup | None
     reduce: bool
     exclusive: bool
+    products: OutputProducts | None
 
     def chunks(self, hidden: Tensor, weight: Tensor, labels: Tensor) -> Iterator[_Chunk]:
-        buffer = hidden.new_empty(min(len(hidden), self.chunk_tokens), len(weight))
+        buffer = hidden.new_empty(0 if self.products else min(len(hidden), self.chunk_tokens), len(weight))
         for start in range(0, len(hidden), self.chunk_tokens):
             rows = slice(start, start + self.chunk_tokens)
             out = buffer[: len(hidden[rows])]
@@ -124,10 +147,13 @@ class _ChunkedLoss:
                 losses, factors = softmax_in_product(hidden[rows], weight, labels[rows], self.unpadded_rows, out)
                 yield _Chunk(rows, losses, out, factors)
                 continue
-            logits = torch.mm(hidden[rows], weight.T, out=out)
+            if self.products:
+                logits = self.products.logits(hidden[rows], weight)
+            else:
+                logits = torch.mm(hidden[rows], weight.T, out=out)
             logits[:, self.unpadded_rows :] = -torch.inf
             loss = liger_loss if self.backend == "liger" else pytorch_loss
-            yield _Chunk(rows, *loss(logits, labels[rows], self.group), 1.0)
+            yield _Chunk(rows, *loss(logits, labels[rows], self.group), 1.0, self.products)
 
 
 def _scale_rows(rows: Tensor, factors: Tensor) -> Tensor:
@@ -191,7 +217,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
                 gradient.total.addcmul_(dweight, multiple)
         else:
             hidden, labels, dlogits = saved
-            chunks = [_Chunk(slice(None), dlosses, dlogits, factors)]
+            chunks = [_Chunk(slice(None), dlosses, dlogits, factors, chunked_loss.products)]
             dhidden, factors = torch.empty_like(hidden), torch.empty_like(factors)
             # A recomputed chunk may have other factors than it had in the forward pass.
             for chunk in chunked_loss.chunks(hidden, ctx.weight, labels) if dlogits is None else chunks:

@@ -24,6 +24,10 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
         total.addmm_(left.to(total.dtype), right.to(total.dtype))
 
 
+def has_fp32_main_grad(weight: Tensor) -> bool:
+    return weight.requires_grad and hasattr(weight, "main_grad") and weight.main_grad.dtype == torch.float32
+
+
 class WeightGradient:
     """The accumulator of one weight's gradient within one backward pass: add to `total`, then call `finish`.
 

@@ -1,0 +1,98 @@
+"""FP8's kernels and cuBLAS's products against the reference, in this process."""
+
+import pytest
+import torch
+
+from tests.compare import assert_close
+from tests.fp8 import cases
+from yunmo_megatron import fp8
+from yunmo_megatron.fp8 import gpu, reference
+from yunmo_megatron.fp8.operands import E4M3
+from yunmo_megatron.fp8.rows import Rows
+from yunmo_megatron.fp8.sources import Matrices, Normalized, Swiglu, SwigluGradient
+
+pytestmark = pytest.mark.gpu
+recipes = pytest.mark.parametrize("recipe", cases.RECIPES)
+CUDA = torch.device("cuda", 0)
+
+
+def random(*shape):
+    return torch.randn(shape, device=CUDA).bfloat16()
+
+
+@pytest.mark.parametrize(("form", "granularity"), cases.SCALINGS)
+def test_zeros_outliers_and_odd_sizes_are_quantized_bit_for_bit(form, granularity):
+    cases.check_quantize(form, granularity, CUDA)
+
+
+def test_non_finite_values_survive_and_underflows_are_counted():
+    cases.check_non_finite_values_survive(gpu, CUDA)
+    cases.check_underflows_are_counted(CUDA)
+
+
+@pytest.mark.parametrize("granularity", ["tensor", "vector"])
+def test_each_source_with_more_tiles_than_the_card_runs_at_once(granularity):
+    """The guess is wrong, so the second pass does all the work again. Approximate sigmoids flip a few roundings."""
+    rows = Rows.counted(torch.tensor([5000, 0, 3001, 190]), 8191, CUDA)
+    x, gate_up, factors = random(8191, 2048), random(rows.padded, 4096), torch.rand(8191, device=CUDA)
+    gate_up[~rows.is_real(CUDA)] = 0
+    gradient = SwigluGradient(gate_up, factors, random(rows.padded, 2048), torch.empty_like(factors))
+    for source in (Matrices([x]), Normalized(x, gpu.inverse_rms(x, 1e-6), x[0]), Swiglu(gate_up, factors), gradient):
+        results = []
+        for operations in (gpu, reference):
+            quantized = operations.quantize(source, cases.request(rows, E4M3, granularity, CUDA, guess=-20))
+            results.append([*map(reference.dequantize, quantized), *[gradient.dfactors.clone()] * (source is gradient)])
+        assert_close(*results, 1e-3)
+
+
+@recipes
+def test_products_of_the_same_operands(recipe):
+    """Tensor cores that keep a whole sum hold about 14 bits of it, hence the tolerance."""
+    quantizer, counts = fp8.Quantizer(recipe), torch.tensor([0, 9000, 1, 0, 2500, 128, 0])
+    rows, weights = Rows.counted(counts, 11_629, CUDA), [random(2 * 320, 1000) for _ in counts]
+    x = quantizer.quantize(Matrices([random(11_629, 1000)]), rows, weights[0], "input", quantizer.format)
+    douts = Matrices([random(11_629, 320), random(11_629, 320)])
+    dout = quantizer.quantize(douts, rows, weights[0], "gradient", quantizer.gradient_format)
+    one, stack = quantizer.weights(weights[:1], 2), quantizer.weights(weights, 2)
+    results = []
+    for operations in (gpu, reference):
+        totals = list(torch.ones(len(counts), 640, 1000, device=CUDA))
+        operations.add_grouped_products(totals, dout.transposed, x.transposed, rows, 2)
+        results.append(
+            [
+                operations.product(x.plain, one.plain.band(384, 768), torch.bfloat16, fast=True),
+                operations.product(dout.plain, one.transposed, torch.bfloat16, fast=False),
+                operations.product(dout.transposed, x.transposed, torch.float32, fast=False),
+                operations.grouped_product(x.plain, stack.plain, rows, torch.bfloat16, stacked=True, trim_to=None),
+                operations.grouped_product(
+                    dout.plain, stack.transposed, rows, torch.bfloat16, stacked=False, trim_to=1000
+                ),
+                *totals,
+            ]
+        )
+    assert_close(*results, 6e-3)
+
+
+@recipes
+@pytest.mark.parametrize("name", ["linear", "block", "experts", "experts, counted on the device", "output layer"])
+def test_operations_and_their_gradients(name, recipe):
+    cases.check_operation(name, recipe, 4e-2, CUDA, torch.bfloat16, scale=2)
+
+
+@recipes
+@pytest.mark.parametrize("name", ["block", "experts"])
+def test_results_repeat_whatever_came_before_and_nan_comes_through(name, recipe):
+    function, inputs = cases.operation(name, scale=2)
+    quantizer, (x, *others) = fp8.Quantizer(recipe), (tensor.to(CUDA, torch.bfloat16) for tensor in inputs)
+    leaves = [tensor.requires_grad_() for tensor in others]
+
+    def run(x):
+        out = function(quantizer, x, *leaves)
+        return [out, *torch.autograd.grad(out, leaves, torch.ones_like(out))]
+
+    first, poisoned = run(x), x.clone()
+    poisoned.view(-1)[77] = torch.inf
+    out, *gradients = run(poisoned)
+    assert out.isnan().any() and sum(bool(gradient.isnan().any()) for gradient in gradients) >= 2
+    for _ in range(2):  # with wrong guesses, and then with right ones
+        assert_close(run(x), first, 0)
