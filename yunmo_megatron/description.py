@@ -12,7 +12,7 @@ from yunmo_megatron.model.mesh import Mesh
 Device = Literal["cpu", "cuda"]
 Options = Mapping[str, Any]
 """One patch's options, by name."""
-Feature = Literal["context-parallelism", "packed-documents", "variable-lengths", "optimizer", "script-checks"]
+Feature = Literal["context-parallelism", "packed-documents", "variable-lengths", "optimizer", "script-checks", "fp8"]
 """Something that a patch adds to a run, and that other code may ask for without knowing the patch."""
 
 
@@ -37,7 +37,7 @@ class Precision:
     dtype: Literal["fp32", "bf16", "fp16"]
     """Of the weights and activations."""
     quantization: Literal["fp8", "fp4"] | None = None
-    """Of the operands of matrix products."""
+    """Of the operands of Transformer Engine's matrix products. On our layers, FP8 is one of `Run.features`."""
 
     @property
     def element_bytes(self) -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from yunmo_megatron import Changes, Settings
+from yunmo_patches import TRANSFORMER_LAYER
 
 if TYPE_CHECKING:
     from megatron.core.transformer.transformer_layer import TransformerLayer
@@ -14,21 +15,15 @@ changes.uses("liger_kernel.ops.rms_norm:rms_norm_forward", "casting_mode", "row_
 changes.uses("liger_kernel.ops.fused_add_rms_norm:_fused_add_rms_norm_backward_kernel")
 
 
-@changes.after("megatron.core.transformer.transformer_layer:_TransformerLayer.__init__", proof=False)
+@changes.after(f"{TRANSFORMER_LAYER}.__init__", proof=False)
 def residual_gradient_in_norm(layer: TransformerLayer, settings: Settings) -> None:
-    """It uses Megatron's support for norms that return the residual. Subclasses may route residuals otherwise."""
     from torch import nn
 
     from yunmo_megatron.fused.norm import BranchRMSNorm
+    from yunmo_patches.mcore.norms import why_not_residual_in_norm
 
-    for unsuited, reason in (
-        (type(layer).__name__ not in ("TransformerLayer", "MoETransformerLayer", "MLPLayer"), "another kind of layer"),
-        (layer.config.recompute_granularity == "selective", "selective recompute"),
-        (layer.config.fp32_residual_connection, "an fp32 residual"),
-        (layer.config.normalization != "RMSNorm", "not RMSNorm"),
-    ):
-        if unsuited:
-            return settings.mark_idle("residual_gradient_in_norm", reason)
+    if reason := why_not_residual_in_norm(layer):
+        return settings.mark_idle("residual_gradient_in_norm", reason)
     for name in ("input_layernorm", "pre_mlp_layernorm"):
         if type(getattr(layer, name)) is nn.RMSNorm and not getattr(layer, f"_{name}_returns_residual"):
             setattr(layer, name, BranchRMSNorm.sharing(getattr(layer, name)))

@@ -7,9 +7,11 @@ from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinea
 from torch import Tensor, nn
 
 from yunmo_megatron import Settings
+from yunmo_patches.mcore.fp8.linears import IN_FP8
 from yunmo_patches.mcore.hybrid_spec import ReplicatedLinear
 
-_PLAIN = frozenset({ColumnParallelLinear, RowParallelLinear, ReplicatedLinear, nn.Conv1d, nn.RMSNorm})
+_FP8 = frozenset(IN_FP8.values())
+_PLAIN = frozenset({ColumnParallelLinear, RowParallelLinear, ReplicatedLinear, nn.Conv1d, nn.RMSNorm, *_FP8})
 _TE_WRAPPERS = "megatron.core.extensions.transformer_engine"
 _PLAIN_TE = frozenset(
     {
@@ -19,14 +21,20 @@ _PLAIN_TE = frozenset(
 )
 
 
-def why_not_bypass(modules: Iterable[nn.Module], settings: Settings) -> str | None:
+def why_not_bypass(modules: Iterable[nn.Module], settings: Settings, *, in_fp8: bool = False) -> str | None:
     """The reason why one of these linear layers, norms or convolutions has to be called; None if none has.
 
     Calling is needed wherever a module does more than the plain operation with its `.weight`.
+
+    Args:
+        in_fp8: A promise that the caller multiplies in FP8 wherever a module is an `Fp8Linear`.
     """
     if settings.run and settings.run.weight_sharding_flags:
         return "sharded weights"
-    return next(filter(None, map(_why_not_bypass, modules)), None)
+    for module in modules:
+        if reason := "FP8" if type(module) in _FP8 and not in_fp8 else _why_not_bypass(module):
+            return reason
+    return None
 
 
 def is_hooked(module: nn.Module) -> bool:

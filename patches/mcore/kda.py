@@ -17,6 +17,7 @@ from yunmo_megatron.kda import context_parallel
 from yunmo_megatron.kda.layer import KdaLayer, KdaWeights
 from yunmo_megatron.kda.runtime import segment_tokens_of
 from yunmo_megatron.sequence import Documents, Segment, plan_segments
+from yunmo_patches.mcore.fp8.linears import Fp8Linear
 from yunmo_patches.mcore.guard import why_not_bypass
 from yunmo_patches.mcore.memory.segment_call import SegmentCall, Segmenter
 from yunmo_patches.mcore.packing import documents_of
@@ -123,7 +124,7 @@ def why_not_kda_layer(mixer: KimiDeltaAttention, settings: Settings) -> str | No
     ):
         if present:
             return name
-    return why_not_bypass(mixer.children(), settings)
+    return why_not_bypass(mixer.children(), settings, in_fp8=True)
 
 
 def _one_segment(call: SegmentCall, layer: KdaLayer, x: Tensor, documents: Documents | None) -> Tensor:
@@ -157,8 +158,9 @@ def _as_kda_layer(mixer: KimiDeltaAttention) -> KdaLayer:
     if mixer.two_stage_gates:
         gates = [replicated(mixer.f_a_proj.weight), mixer.f_b_proj.weight]
         gates += [replicated(mixer.g_a_proj.weight), mixer.g_b_proj.weight]
+    in_proj = mixer.in_proj
     weights = KdaWeights(
-        mixer.in_proj.weight,
+        in_proj.weight,
         mixer.beta_proj.weight,
         mixer.conv1d.weight,
         mixer.A_log,
@@ -173,4 +175,5 @@ def _as_kda_layer(mixer: KimiDeltaAttention) -> KdaLayer:
         safe_gate=mixer.config.kda_safe_gate,
         lower_bound=mixer.config.kda_lower_bound,
         kernel=mixer.gated_delta_rule,
+        quantizer=in_proj.quantizer if isinstance(in_proj, Fp8Linear) else None,
     )

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from yunmo_megatron import Settings
+from yunmo_megatron.fp8.output_layer import Fp8OutputProducts
 from yunmo_megatron.memory import linear_cross_entropy
 from yunmo_megatron.memory.cross_entropy import hopper_obstacle
 from yunmo_patches.mcore.guard import why_not_bypass
@@ -42,11 +43,13 @@ def why_not_fused(model: LanguageModule, settings: Settings) -> str | None:
     return why_not_bypass([output_layer], settings)
 
 
-def _backend(settings: Settings, weight: Tensor, group: ProcessGroup) -> str:
+def _backend(settings: Settings, weight: Tensor, group: ProcessGroup, in_fp8: bool) -> str:
+    if in_fp8:
+        settings.note("products in FP8")
     backend = settings.engine.cross_entropy_backend if weight.is_cuda else "pytorch"
     if backend != "liger" or not settings.options["softmax_in_product"]:
         return backend
-    reason = hopper_obstacle(weight, group)
+    reason = "FP8" if in_fp8 else hopper_obstacle(weight, group)
     settings.note(f"softmax by itself ({reason})" if reason else "softmax inside the product, in place of liger")
     return backend if reason else "hopper"
 
@@ -77,16 +80,18 @@ def fused_loss(
             hidden_states, tensor_parallel_output_grad=True, group=group
         )
     token_weights = context.get("token_weights") if isinstance(context, Mapping) else None
+    products = next(iter(settings.offered(Fp8OutputProducts)), None)
     losses = linear_cross_entropy(
         scale_logits(hidden_states).to(weight.dtype),
         weight,
         labels.T,
-        backend=_backend(settings, weight, group),
+        backend=_backend(settings, weight, group, products is not None),
         chunk_tokens=settings.options["chunk_tokens"],
         vocab_size=real_vocab_size(model),
         group=group,
         reduce_hidden_gradient=not scattered,
         token_weights=None if token_weights is None else token_weights.T,
         exclusive_weight=output_weight is None and not model.config.mtp_num_layers,
+        products=products,
     )
     return losses.T.contiguous()

@@ -26,8 +26,12 @@ class Execution:
     """Tokens that the delta rule takes at a time, where the rest of its layer takes them all."""
     mlp_chunk_tokens: int = 0
     mlp_replays_chunks: bool = False
+    saves_fp8: bool = False
+    """Large projections save their inputs in FP8."""
     loss_bytes: float | None = None
     """What the output layer and the loss need, if they do not hold all logits as stock does."""
+    extra_loss_bytes: float = 0.0
+    """Anything else that a patch holds only while the loss and its gradient are computed."""
     matrix_state_bytes: int = 8
     """The optimizer's state for each entry of a weight matrix, the master weight aside."""
     all_to_all_ranks: int = 1

@@ -58,6 +58,10 @@ class LayerKind:
         """For a micro-batch of which a rank has `tokens`."""
         raise self._no_formula()
 
+    def fp8_inputs(self, geometry: Geometry, mesh: Mesh) -> tuple[float, float]:
+        """With projections in FP8: the elements for a token that it no longer keeps, and the FP8 ones that it does."""
+        raise self._no_formula()
+
     def context_traffic(self, geometry: Geometry, mesh: Mesh, execution: Execution) -> float:
         """Tensor elements that the tensor-parallel ranks together send to context-parallel peers, a token and pass."""
         raise self._no_formula()
@@ -107,6 +111,11 @@ class Kda(StateSpace):
             working = working / 4 + working * min(1, execution.recurrence_segment_tokens / tokens / mesh.context)
         return Activations(11 * width, working, segment)
 
+    def fp8_inputs(self, geometry: Geometry, mesh: Mesh) -> tuple[float, float]:
+        """The gates' projections still keep the norm's output."""
+        width = self.width(geometry) / mesh.tensor
+        return width, width + geometry.hidden
+
     def context_traffic(self, geometry: Geometry, mesh: Mesh, execution: Execution) -> float:
         return 5 * self.width(geometry) * share_sent(mesh.context) * execution.recurrence_exchanges_heads
 
@@ -139,6 +148,11 @@ class Attention(LayerKind):
         logits = geometry.heads / mesh.tensor * geometry.args.seq_length * execution.stores_attention_logits
         return Activations(kept + logits, 1.5 * kept + 4 * logits, execution.mixer_segment_tokens.get(self.symbol, 0))
 
+    def fp8_inputs(self, geometry: Geometry, mesh: Mesh) -> tuple[float, float]:
+        """The core attention still keeps its output."""
+        hidden = geometry.hidden / mesh.sequence_shards
+        return hidden, hidden + geometry.heads * geometry.head_width / mesh.tensor
+
     def context_traffic(self, geometry: Geometry, mesh: Mesh, execution: Execution) -> float:
         degree, widths = execution.all_to_all_ranks, self.head_widths(geometry)
         keys = max(self.key_value_heads(geometry), degree * mesh.tensor) * widths
@@ -169,6 +183,11 @@ class LatentAttention(Attention):
         up = args.kv_lora_rank * heads * (args.qk_head_dim + args.v_head_dim)
         return query + hidden * (args.kv_lora_rank + args.qk_pos_emb_head_dim + heads * args.v_head_dim) + up
 
+    def fp8_inputs(self, geometry: Geometry, mesh: Mesh) -> tuple[float, float]:
+        """Two projections read the norm's output."""
+        hidden = geometry.hidden / mesh.sequence_shards
+        return hidden, 2 * hidden + geometry.heads * geometry.args.v_head_dim / mesh.tensor
+
     def tensor_parallel_sizes(self, geometry: Geometry) -> dict[str, int]:
         channels = geometry.args.kv_lora_rank + geometry.args.qk_pos_emb_head_dim
         return {"channels of MLA's latent and shared key": channels}
@@ -193,6 +212,10 @@ class Mlp(LayerKind):
             return Activations(3 * width, 2 * width * min(1, chunk / tokens))
         return Activations(3 * width, 2 * width, chunk)
 
+    def fp8_inputs(self, geometry: Geometry, mesh: Mesh) -> tuple[float, float]:
+        inputs = geometry.hidden / mesh.sequence_shards + geometry.ffn / mesh.tensor
+        return inputs, inputs
+
     def context_traffic(self, geometry: Geometry, mesh: Mesh, execution: Execution) -> float:
         return 0
 
@@ -216,10 +239,18 @@ class Experts(Mlp):
         return (geometry.args.num_experts or 0) * each, geometry.args.moe_router_topk * each
 
     def activations(self, geometry: Geometry, mesh: Mesh, execution: Execution, tokens: float) -> Activations:
-        chosen, shared = geometry.args.moe_router_topk, geometry.args.moe_shared_expert_intermediate_size or 0
-        width = (chosen * geometry.expert_ffn + shared) / mesh.tensor
-        copies = chosen * geometry.hidden / mesh.sequence_shards
+        width, copies = self._width_and_copies(geometry, mesh)
         return Activations(3 * width + copies, 2 * width + 2 * copies)
+
+    def fp8_inputs(self, geometry: Geometry, mesh: Mesh) -> tuple[float, float]:
+        """The router still keeps the norm's output."""
+        inputs, shared = sum(self._width_and_copies(geometry, mesh)), geometry.args.moe_shared_expert_intermediate_size
+        return inputs, inputs + bool(shared) * geometry.hidden / mesh.sequence_shards
+
+    def _width_and_copies(self, geometry: Geometry, mesh: Mesh) -> tuple[float, float]:
+        """For a token: the channels of all experts that it meets, and the elements of its copies for routed ones."""
+        chosen, shared = geometry.args.moe_router_topk, geometry.args.moe_shared_expert_intermediate_size or 0
+        return (chosen * geometry.expert_ffn + shared) / mesh.tensor, chosen * geometry.hidden / mesh.sequence_shards
 
     def tensor_parallel_sizes(self, geometry: Geometry) -> dict[str, int]:
         return {}

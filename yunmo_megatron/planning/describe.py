@@ -35,13 +35,14 @@ def describe(
     """
     if schedule := batch_schedule(flags):
         args.global_batch_size = max(schedule.values())
-    geometry = Geometry.of(args, model)
+    geometry, unserved = Geometry.of(args, model), unserved_flags(flags, patches)
     return Run(
-        backend=choose_backend(unserved_flags(flags, patches), geometry),
+        backend=choose_backend(unserved, geometry),
         geometry=geometry,
         mesh=Mesh.of(args, world),
         precision=Precision(
-            "bf16" if args.bf16 else "fp16" if args.fp16 else "fp32", "fp8" if args.fp8 else "fp4" if args.fp4 else None
+            "bf16" if args.bf16 else "fp16" if args.fp16 else "fp32",
+            "fp8" if args.fp8 and "fp8-format" in unserved else "fp4" if args.fp4 else None,
         ),
         device=device,
         engine=engine,

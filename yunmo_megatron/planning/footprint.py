@@ -70,6 +70,9 @@ def _layer(stage: Stage, symbol: str, tokens: float) -> Activations:
     kept, working, replayed = layer_kind(symbol).activations(
         stage.run.geometry, stage.run.mesh, stage.execution, tokens
     )
+    if stage.execution.saves_fp8:
+        wide, quantized = layer_kind(symbol).fp8_inputs(stage.run.geometry, stage.run.mesh)
+        kept += quantized / stage.run.precision.element_bytes - wide
     if 0 < replayed < tokens:
         return Activations(2 * stage.hidden, (kept + working) * replayed / tokens + stage.hidden)
     return Activations(2 * stage.hidden + kept, working)
@@ -98,4 +101,6 @@ def _loss_bytes(stage: Stage) -> float:
     logits = stage.tokens * stage.vocabulary_weights / geometry.hidden * (element + 4)
     if stage.execution.loss_bytes is not None:
         logits = stage.execution.loss_bytes
-    return (1 + geometry.mtp_depth) * (4 * stage.tokens * geometry.hidden * element + logits)
+    return (1 + geometry.mtp_depth) * (
+        4 * stage.tokens * geometry.hidden * element + logits
+    ) + stage.execution.extra_loss_bytes

@@ -2,20 +2,22 @@
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from yunmo_megatron.config.recipe import Recipe, load_recipe
 from yunmo_megatron.description import Device, Run
 from yunmo_megatron.errors import ConfigError, Problems
+from yunmo_megatron.planning.backend import unserved_flags
 from yunmo_megatron.planning.checks import check_run
 from yunmo_megatron.planning.describe import describe
 from yunmo_megatron.planning.flags import Flags, normalize, to_namespace
 from yunmo_megatron.planning.foreign import translate
 from yunmo_megatron.planning.options import move_flags_to_options, own_flags
+from yunmo_megatron.planning.review import te_flags
 from yunmo_megatron.planning.yielding import fit_to_flags
-from yunmo_megatron.registry import Catalog, Request, Selection, resolve
+from yunmo_megatron.registry import Catalog, Patch, Request, Selection, resolve
 from yunmo_megatron.registry.manifest import build_manifest
 
 _DATA_SOURCES = ("data-path", "mock-data", "train-data-path", "data-args-path", "per-split-data-args-path")
@@ -147,7 +149,19 @@ def _switches(layers: Sequence[Recipe], catalog: Catalog) -> dict[str, str]:
             if switches.get(patch.name) == "off" and patch.switch in layer.engine:
                 del switches[patch.name]  # a later engine setting decides
         switches.update(layer.switches)
+    for patch in catalog:
+        if patch.replaces_te and _spares_te(patch, layers):
+            switches.setdefault(patch.name, "on")
     return switches
+
+
+def _spares_te(patch: Patch, layers: Sequence[Recipe]) -> bool:
+    """Whether the flags need Transformer Engine's layers without this patch, and not with it."""
+    flags: Flags = {}
+    for flag, value in (item for layer in layers for item in layer.megatron.items()):
+        with suppress(ConfigError):  # a patch's own flag, or a mistake that `_merge` reports
+            flags[flag] = normalize(flag, value)
+    return bool(te_flags(flags)) and not te_flags(unserved_flags(flags, [patch]))
 
 
 def _merge(layer: Recipe, request: Request, flags: Flags, catalog: Catalog) -> list[str]:

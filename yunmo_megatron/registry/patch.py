@@ -34,6 +34,8 @@ class Patch(Changes):
     """Megatron's flags, without the leading dashes, that it cannot work with."""
     serves: Sequence[str] = ()
     """Megatron's flags that it takes over, so that what stock Megatron needs for them no longer applies."""
+    replaces_te: bool = False
+    """Whether `train` and `plan` switch it on where only flags that it serves would lead to Transformer Engine."""
     provides: Sequence[Feature] = ()
     saves_memory: Mapping[int, str] = field(default_factory=dict)
     """Command-line words that `plan` may suggest when a run does not fit, by their cost in speed: 0 none, 100 most.

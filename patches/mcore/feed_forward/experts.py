@@ -21,29 +21,43 @@ class ExpertsWithoutOverlap(WeakSet[SequentialMLP]):
     """Experts whose data-parallel wrapper does not overlap its reduction, and so need not hear of each gradient."""
 
 
-def why_not_grouped(experts: SequentialMLP, settings: Settings) -> str | None:
-    """Why these experts have to run one by one, if so."""
-    mlps = list(experts.local_experts)
+def why_one_by_one(experts: SequentialMLP, settings: Settings) -> str | None:
+    """Why each of these experts has to be called, in any precision, if so."""
     for present, name in (
-        (not settings.options["grouped_experts"], "as set"),
         (settings.engine.feed_forward_chunk_tokens > 0, "feed-forward chunks"),
         (experts.config.moe_apply_probs_on_input, "probabilities on the input"),
-        (any(type(mlp) is not MLP or is_hooked(mlp) for mlp in mlps), "hooks or adapters on an expert"),
+        (
+            any(type(mlp) is not MLP or is_hooked(mlp) for mlp in experts.local_experts),
+            "hooks or adapters on an expert",
+        ),
     ):
         if present:
             return name
+    return None
+
+
+def why_not_grouped(experts: SequentialMLP, settings: Settings) -> str | None:
+    """Why these experts cannot run as grouped products in bf16, if so."""
+    if reason := why_one_by_one(experts, settings) if settings.options["grouped_experts"] else "as set":
+        return reason
+    mlps = list(experts.local_experts)
     linears = (linear for mlp in mlps for linear in mlp._modules.values())
     return why_not_bypass(linears, settings) or why_not_plain_swiglu(mlps[0])
+
+
+def weights_of(experts: SequentialMLP) -> tuple[list[Tensor], ...]:
+    """All experts' first weights, and their second."""
+    return tuple(
+        [mlp._modules[name]._parameters["weight"] for mlp in experts.local_experts]  # getattr on a module is slow
+        for name in ("linear_fc1", "linear_fc2")
+    )
 
 
 def run_grouped(
     experts: SequentialMLP, tokens: Tensor, counts: Tensor, probabilities: Tensor, settings: Settings
 ) -> Tensor:
     """`tokens` is `[rows, width]`, sorted by expert, and `counts` says how many rows each expert has."""
-    first, second = (
-        [mlp._modules[name]._parameters["weight"] for mlp in experts.local_experts]  # getattr on a module is slow
-        for name in ("linear_fc1", "linear_fc2")
-    )
+    first, second = weights_of(experts)
     linear = partial(grouped_linear, notify=experts not in settings.store(ExpertsWithoutOverlap))
     ensure_params_ready([*first, *second])
     ends = counts.cumsum(0, dtype=torch.int32)

@@ -2,6 +2,7 @@
 
 import torch
 import torch.nn.functional as F
+from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.mlp import MLP
 from torch import Tensor
 
@@ -9,15 +10,20 @@ from yunmo_megatron import Settings, hopper
 from yunmo_patches.mcore.guard import why_not_bypass
 
 
+def is_plain_swiglu(config: TransformerConfig) -> bool:
+    """Whether an MLP computes `silu(gate) * up`, with no bias, offset or clamp."""
+    clamped = config.activation_func_clamp_value, config.activation_func_tanh_clamp_scale
+    swiglu = config.gated_linear_unit and config.activation_func is F.silu and not config.glu_linear_offset
+    return swiglu and clamped == (None, None) and not config.add_bias_linear
+
+
 def why_not_plain_swiglu(mlp: MLP) -> str | None:
     """What sets this MLP's settings apart from a bf16 SwiGLU block that adds its weight gradients to `main_grad`."""
     config, weight = mlp.config, mlp.linear_fc2.weight
-    clamped = config.activation_func_clamp_value, config.activation_func_tanh_clamp_scale
-    swiglu = config.gated_linear_unit and config.activation_func is F.silu and not config.glu_linear_offset
     for present, name in (
         (not config.gradient_accumulation_fusion, "no gradient-accumulation fusion"),
         (weight.dtype != torch.bfloat16, "not bf16"),
-        (not swiglu or clamped != (None, None) or config.add_bias_linear, "not plain SwiGLU"),
+        (not is_plain_swiglu(config), "not plain SwiGLU"),
         (not config.bias_activation_fusion, "--no-bias-swiglu-fusion"),
         (any(size % 8 for size in weight.shape), "widths that are not multiples of 8"),
     ):

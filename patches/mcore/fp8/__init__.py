@@ -1,0 +1,1 @@
+"""FP8 on Megatron's local layers."""

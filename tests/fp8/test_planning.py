@@ -1,0 +1,91 @@
+"""What `plan` makes of the patch and of Megatron's FP8 flags."""
+
+import shlex
+
+import pytest
+import torch
+
+from yunmo_megatron import ConfigError, fp8
+from yunmo_megatron.cli.parser import parse_command_line
+from yunmo_megatron.cli.training import recipe_layers
+from yunmo_megatron.planning.footprint import estimate
+from yunmo_megatron.planning.plan import make_plan
+from yunmo_megatron.planning.stage import stages_of
+from yunmo_patches.fp8 import patch
+
+
+def planned(flags, checked=True):
+    layers = recipe_layers(parse_command_line(["plan", "--recipe", "dense-1b", *shlex.split(flags)]))
+    return make_plan(layers, lambda: "cuda", lambda plan: checked and plan.check())
+
+
+def test_the_patch_takes_megatrons_flags_and_keeps_our_layers():
+    plan = planned("--patch fp8 --fp8-format e4m3 --fp8-recipe blockwise --fp8-output-proj --first-last-layers-bf16")
+    run = plan.describe()
+    assert run.patches["fp8"] == {
+        "recipe": "blockwise",
+        "format": "e4m3",
+        "output_layer": True,
+        "fast_input_gradients": False,
+    }
+    assert not run.backend.uses_te and "fp8" in run.features and not plan.notes
+
+
+@pytest.mark.parametrize(
+    ("flags", "replaces_te", "ours"),
+    [
+        ("--fp8-format hybrid", False, False),
+        ("--fp8-format hybrid", True, True),
+        ("--fp8-format hybrid --no-patch fp8", True, False),
+        ("--fp8-format hybrid --transformer-impl transformer_engine", True, False),
+        ("--fp8-format hybrid --fp8-param-gather --use-distributed-optimizer", True, False),
+    ],
+)
+def test_whose_fp8_the_bare_flag_asks_for(monkeypatch, flags, replaces_te, ours):
+    monkeypatch.setattr(patch, "replaces_te", replaces_te)
+    run = planned(flags, checked=False).describe()
+    assert ("fp8" in run.patches, run.backend.uses_te) == (ours, not ours)
+    assert "fp8" not in planned("").selection
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--fp8-recipe mxfp8", "not 'mxfp8'.*--no-patch fp8"),
+        ("--fp8-recipe blockwise --fp8-format hybrid", "only E4M3"),
+        ("--no-fp8-wgrad", "cannot honour --no-fp8-wgrad"),
+        ("--transformer-impl transformer_engine", "needs our layers"),
+        ("--fp16", "fp16"),
+        ("--use-torch-fsdp2", "whole weights in FP8"),
+        ("--cuda-graph-impl local", "whole weights in FP8"),
+        ("--fp8-output-proj --no-patch fused-loss", "'fused-loss', which is off"),
+        ("--first-last-layers-bf16 --num-layers-at-end-in-bf16 15", "leave one of the 16"),
+    ],
+)
+def test_refusals(flags, words):
+    with pytest.raises(ConfigError, match=words):
+        planned(f"--patch fp8 {flags}")
+
+
+@pytest.mark.parametrize(
+    ("capability", "cuda", "recipes"),
+    [((8, 0), "13.0", []), ((9, 0), "12.8", ["tensorwise"]), ((10, 0), "13.0", ["tensorwise"]), ((9, 0), "13.0", None)],
+)
+def test_which_cards_run_which_recipe(monkeypatch, capability, cuda, recipes):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "a card")
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    both = ["tensorwise", "blockwise"]
+    assert [r for r in both if not fp8.obstacle(torch.device("cuda"), r)] == (both if recipes is None else recipes)
+
+
+def test_the_estimate_has_fp8s_weights_and_activations():
+    def gib(flags):
+        plan = planned(flags)
+        return estimate(stages_of(plan.describe(), plan.selection.patches)).device_gib
+
+    weights = 16 * 2048 * (3072 + 2048 + 3 * 8192)
+    halved, added = 2 * 2048 + 8192, 2048  # the norms' outputs and SwiGLU's; the attention's
+    change = 2 * weights + 16 * 8 * 4096 * (added - halved)
+    assert gib("--patch fp8") - gib("") == pytest.approx(change / 2**30)
+    assert gib("--patch fp8 --fp8-output-proj") > gib("--patch fp8") + 4
