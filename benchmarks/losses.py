@@ -12,17 +12,17 @@ _SIZE = (
     "--hidden-size 512 --ffn-hidden-size 1536 --vocab-size 257 --seq-length 1024 --micro-batch-size 16 "
     "--global-batch-size 16 --num-workers 0"
 )
-_DENSE = f"--recipe dense-1b {_SIZE} --num-layers 8 --num-attention-heads 8 --num-query-groups 8"
-_HYBRID = (
+DENSE = f"--recipe dense-1b {_SIZE} --num-layers 8 --num-attention-heads 8 --num-query-groups 8"
+HYBRID = (
     f"--recipe hybrid-1b {_SIZE} --hybrid-layer-pattern K-K-K-+- --num-attention-heads 4 --linear-num-key-heads 4 "
     "--linear-num-value-heads 4"
 )
-_GROWING = f"{_DENSE} --patch muonclip --lr 0.02 --lr-decay-style constant --weight-decay 0"
+_GROWING = f"{DENSE} --patch muonclip --lr 0.02 --lr-decay-style constant --weight-decay 0"
 _UNFUSED = "--no-patch fused-ops --set attention-init.own_kernels=false --set fused-loss.softmax_in_product=false"
 STEPS = 400
 RUNS = {
     "rates": {
-        f"{name}, {lr:g}": f"{_DENSE} {flags} --lr {lr}"
+        f"{name}, {lr:g}": f"{DENSE} {flags} --lr {lr}"
         for name, flags, rates in (
             ("AdamW", "", (1e-4, 3e-4, 1e-3)),
             ("MuonClip", "--patch muonclip", (1e-3, 3e-3, 1e-2)),
@@ -36,7 +36,7 @@ RUNS = {
     },
     "fused-ops": {
         f"{name}, {state}": f"{model} --patch muonclip --lr 1e-3 {flags}"
-        for name, model in (("dense", _DENSE), ("hybrid", _HYBRID))
+        for name, model in (("dense", DENSE), ("hybrid", HYBRID))
         for state, flags in (("on", ""), ("off", _UNFUSED))
     },
 }

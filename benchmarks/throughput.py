@@ -54,12 +54,27 @@ def jobs_of(name: str) -> list[Job]:
     return jobs + [Job("transformers + Liger", "8", "transformers")] * (name == "dense-1b")
 
 
-JOBS = {name: jobs_of(name) for name in MODELS}
+def fp8_jobs_of(name: str) -> list[Job]:
+    """Our FP8 first, then what it has to beat, then its variants."""
+    ours, peers = f"{MODELS[name]} --patch fp8", {job.name: job for job in jobs_of(name)}
+    jobs = [Job("ours, FP8", ours, profile=True)]
+    jobs.append(peers["stock, FP8"] if "--recipe dense-1b" in ours else Job("ours, bf16", MODELS[name]))
+    jobs.append(Job("ours, FP8, output layer too", f"{ours} --fp8-output-proj", profile=True))
+    if name == "dense-1b":
+        jobs.append(Job("ours, FP8, MuonClip", f"{ours} --patch muonclip"))
+        jobs.append(Job("ours, FP8, fast input gradients", f"{ours} --set fp8.fast_input_gradients=true"))
+    return jobs + [Job("ours, FP8, blockwise", f"{ours} --fp8-recipe blockwise")] * (name != "llama-8b-slice")
+
+
+JOBS = {name: jobs_of(name) for name in MODELS} | {f"{name}-fp8": fp8_jobs_of(name) for name in MODELS}
 _KINDS = {
     "max logits": "_max_logits",
     "attention": "sdpa|fmha|flash|cudnn|^_(attention_forward|attention_backward|prepare_rows|store_dq)$",
     "optimizer and gradient scaling": "_symmetric_product|nvjet_sm90_hsh|_scale_and_add|multi_tensor_apply|Adam",
     "matrix products with SwiGLU or the softmax inside": "^_product$",
+    "quantizing, with the norms and SwiGLU inside": "^(first_pass|inverse_rms|transpose)$",
+    "checking scales, and quantizing again": "^second_pass$",
+    "grouped FP8 products": "^(grouped_product|add_grouped_products)$",
     "other matrix products": "nvjet|gemm|Gemm|cutlass",
     "KDA, convolution and gated norm": "chunk_|causal_conv1d|l2norm|gated",
     "cross-entropy": "cross_entropy",
@@ -97,8 +112,9 @@ def main() -> None:
                 row["MFU"] = row["tokens/s"] * ours["GFLOP/token"] / 1e3 / NOMINAL_TFLOPS
                 row["first row's speed-up"] = ours["tokens/s"] / row["tokens/s"]
             report.add(part, rows)
-            if ours.get("kernels"):
-                report.add(f"{part}: one profiled step", where_time_goes(ours))
+            for row in (row for row in rows if row.get("kernels")):
+                which = "" if row is ours else f" ({row['trainer']})"
+                report.add(f"{part}: one profiled step{which}", where_time_goes(row))
 
 
 if __name__ == "__main__":
