@@ -100,6 +100,8 @@ def products(outer: int, inner: int) -> Iterator[Row]:
             "the same, fast": partial(input_gradient, fast=True),
             "weight's gradient, added": partial(add_weight_gradient, total, qdout.transposed, qx.transposed),
         }
+        if recipe == "tensorwise":
+            works["the same, in the product"] = partial(works["weight's gradient, added"], in_product=True)
         yield rates(f"{outer} x {inner}, {recipe}", flops, works)
 
 

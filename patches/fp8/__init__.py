@@ -37,6 +37,9 @@ patch = Patch(
         "fast_input_gradients": Option(
             False, "Tensor cores keep the whole sum for an input's gradient, as they do in the forward pass"
         ),
+        "add_in_product": Option(
+            False, "With a scale a tensor, cuBLASLt adds weight gradients straight to their buffers"
+        ),
     },
 )
 patch.check(fp8_problems)

@@ -6,7 +6,7 @@ import torch
 from tests.compare import assert_close
 from tests.fp8 import cases
 from yunmo_megatron import fp8
-from yunmo_megatron.fp8 import gpu, reference
+from yunmo_megatron.fp8 import cublas, gpu, reference
 from yunmo_megatron.fp8.operands import E4M3
 from yunmo_megatron.fp8.rows import Rows
 from yunmo_megatron.fp8.sources import Matrices, Normalized, Swiglu, SwigluGradient
@@ -71,6 +71,22 @@ def test_products_of_the_same_operands(recipe):
             ]
         )
     assert_close(*results, 6e-3)
+
+
+@pytest.mark.parametrize("gradients", ["e5m2", "e4m3"])
+def test_cublaslt_adds_a_weights_gradient_in_place(gradients):
+    """The buffer starts 16 bytes into another, as a weight's part of Megatron's may. Scales change between calls."""
+    quantizer, rows = fp8.Quantizer(gradients=gradients), Rows.equal(1, 5000, CUDA)
+    buffer = torch.randn(8 + 384 * 1024, device=CUDA)
+    total, expected = buffer[4:-4].view(384, 1024), buffer.clone()
+    for size in (1e-2, 1e2):
+        x = quantizer.quantize(Matrices([size * random(5000, 1024)]), rows, total, "input", quantizer.format).transposed
+        dout = Matrices([random(5000, 384) / size / 70])
+        dout = quantizer.quantize(dout, rows, total, "gradient", quantizer.gradient_format).transposed
+        assert cublas.can_add(total, dout, x)
+        cublas.add_product(total, dout, x)
+        expected[4:-4] += reference.product(dout, x, torch.float32, fast=False).flatten()
+    assert_close(buffer, expected, 1e-3)
 
 
 @recipes

@@ -33,7 +33,11 @@ def flags_of(model, recipe="tensorwise"):
 
 @pytest.mark.parametrize(
     ("model", "recipe", "flags"),
-    [(DENSE, "tensorwise", " --fp8-output-proj"), (WITH_EXPERTS, "tensorwise", ""), (WITH_EXPERTS, "blockwise", "")],
+    [
+        (DENSE, "tensorwise", " --fp8-output-proj --set fp8.add_in_product=true"),
+        (WITH_EXPERTS, "tensorwise", ""),
+        (WITH_EXPERTS, "blockwise", ""),
+    ],
     ids=["dense", "hybrid", "hybrid-blockwise"],
 )
 def test_gradients_are_near_fp32s_on_cpu(start, model, recipe, flags):

@@ -46,5 +46,5 @@ class Fp8OutputProducts:
             if dweight is not None and transposed is not None:
                 _, x = quantizer.quantize(Matrices([hidden]), rows, weight, "scaled", quantizer.format, plain=False)
                 assert x is not None
-                add_weight_gradient(dweight, transposed, x)
+                add_weight_gradient(dweight, transposed, x, in_product=quantizer.add_in_product)
             del plain, transposed

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from yunmo_megatron.fp8 import cublas
 from yunmo_megatron.fp8.exchange import Exchange, ranks, start_gather, start_sum
 from yunmo_megatron.fp8.operands import Operand, Quantized, padded
 from yunmo_megatron.fp8.quantizer import Quantizer, operations_for
@@ -92,7 +93,7 @@ class Projection:
 
     def _weight_gradients(self, dout: Operand, x: Operand) -> list[Tensor | None]:
         gradient = WeightGradient(self.weight)
-        add_weight_gradient(gradient.total, dout, x, self.parts)
+        add_weight_gradient(gradient.total, dout, x, self.parts, in_product=self.quantizer.add_in_product)
         return [gradient.finish(exclusive=self.exclusive)]
 
 
@@ -122,8 +123,11 @@ class UnwatchedExpertProjection(ExpertProjection):
         return []
 
 
-def add_weight_gradient(total: Tensor, dout: Operand, x: Operand, parts: int = 1) -> None:
-    """`total += dout @ x.T`, for transposed operands, in fp32. cuBLAS's FP8 product in PyTorch cannot add by itself."""
+def add_weight_gradient(total: Tensor, dout: Operand, x: Operand, parts: int = 1, *, in_product: bool = False) -> None:
+    """`total += dout @ x.T`, for transposed operands, in fp32. With `in_product`, in one kernel where that can be."""
+    if in_product and total.is_cuda and cublas.can_add(total, dout, x):
+        cublas.add_product(total, dout, x)
+        return
     sums = operations_for(total).product(dout, x, torch.float32, fast=False)
     total += Rows.equal(parts, len(total) // parts, total.device).trim(sums, total.shape[1])
 

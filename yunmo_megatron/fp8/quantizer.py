@@ -50,6 +50,8 @@ class Quantizer:
         gradients: The format of gradients; weights and activations are always E4M3. By default that is E5M2 with a
             scale a tensor, and E4M3 with block scales, which allow no other.
         fast_input_gradients: Whether tensor cores keep the whole sum for an input's gradient, as in the forward pass.
+        add_in_product: Whether a weight's gradient is added to its buffer by the product itself, through cuBLASLt.
+            It applies on a GPU, with a scale a tensor, to weights whose sizes are multiples of 128.
     """
 
     def __init__(
@@ -58,13 +60,14 @@ class Quantizer:
         gradients: Literal["e4m3", "e5m2"] | None = None,
         *,
         fast_input_gradients: bool = False,
+        add_in_product: bool = False,
     ) -> None:
         if recipe not in ("tensorwise", "blockwise"):
             raise ValueError(f"recipe must be 'tensorwise' or 'blockwise', got {recipe!r}")
         allowed = ("e4m3",) if recipe == "blockwise" else ("e5m2", "e4m3")
         if gradients not in (None, *allowed):
             raise ValueError(f"{recipe} gradients must be {' or '.join(allowed)}, got {gradients!r}")
-        self.recipe, self.fast_input_gradients = recipe, fast_input_gradients
+        self.recipe, self.fast_input_gradients, self.add_in_product = recipe, fast_input_gradients, add_in_product
         self.format = operands.E4M3
         self.gradient_format = operands.E5M2 if (gradients or allowed[0]) == "e5m2" else operands.E4M3
         self._weights: dict[Hashable, tuple[Quantized, Sequence[Tensor]]] | None = None

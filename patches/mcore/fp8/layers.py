@@ -33,6 +33,7 @@ def quantizer_of(settings: Settings) -> fp8.Quantizer:
             recipe,
             None if options["format"] == "auto" else "e5m2" if options["format"] == "hybrid" else "e4m3",
             fast_input_gradients=options["fast_input_gradients"],
+            add_in_product=options["add_in_product"],
         )
         settings.note(f"{recipe}, gradients in {'E5M2' if quantizer.gradient_format != quantizer.format else 'E4M3'}")
         if options["output_layer"]:
