@@ -1,9 +1,11 @@
 """The Megatron flags that `train` sets where the user has not."""
 
+import re
+
 from yunmo_megatron.errors import ConfigError
 from yunmo_megatron.planning.batch_sizes import schedule_flags
 from yunmo_megatron.planning.dataset import check_data
-from yunmo_megatron.planning.flags import Flags
+from yunmo_megatron.planning.flags import Flags, default_of
 from yunmo_megatron.planning.plan import Plan
 
 
@@ -23,6 +25,9 @@ def choose_flags(plan: Plan) -> None:
         plan.default("no-save-tokenizer-assets")
     plan.chosen |= schedule_flags(plan.flags)
     check_data(plan)
+    silent = not (plan.chosen.get("eval-iters", True) or "full-validation" in plan.flags)
+    if silent and "eval-interval" in plan.flags:
+        plan.notes.append("--eval-interval has no effect without validation data. Add --eval-iters N.")
 
 
 def default_flags(flags: Flags) -> Flags:
@@ -34,7 +39,7 @@ def default_flags(flags: Flags) -> Flags:
         "no-check-for-nan-in-loss-and-grad": True,
         "rerun-mode": "disabled",
         "max-position-embeddings": flags.get("seq-length"),
-        "eval-iters": 0,
+        "eval-iters": default_of("eval-iters") if _asks_for_evaluation(flags) else 0,
         "eval-interval": 1000,
         "no-one-logger": True,
     }
@@ -45,3 +50,10 @@ def default_flags(flags: Flags) -> Flags:
     if not any(flag in flags for flag in ("train-data-path", "per-split-data-args-path")):
         defaults["split"] = "98,2,0" if flags.get("eval-iters") else "100,0,0"
     return defaults
+
+
+def _asks_for_evaluation(flags: Flags) -> bool:
+    """Whether the flags say when to evaluate and on what, and leave only the number of batches to Megatron."""
+    shares = [float(share) for share in re.findall(r"[0-9]*\.?[0-9]+", flags.get("split", ""))]
+    has_data = any(shares[1:2]) or "valid-data-path" in flags
+    return has_data and ("eval-interval" in flags or "skip-train" in flags) and "full-validation" not in flags

@@ -25,11 +25,23 @@ def split_documents(spans: Sequence[Span], documents: int, read: Sequence[bool])
     return counts
 
 
+def check_set_names(names: Sequence[str], sets: int, *, apart: bool) -> None:
+    """`apart` is whether `--multiple-validation-sets` is given."""
+    if len(names) != sets or len(set(names)) != sets:
+        raise ConfigError(
+            f"--validation-set-names {' '.join(names)} must give each validation set a name of its own, and the run "
+            f"has {sets}.{'' if apart else ' To keep sets apart, add --multiple-validation-sets.'}"
+        )
+
+
 def check_splits(flags: Flags, blends: Mapping[str, Sequence[Path]]) -> list[str]:
     """Refuse a split that is read and cannot have data. Returns a note for each that has to borrow a document."""
     evaluates = bool(flags.get("eval-iters") or flags.get("full-validation"))
     if "train" in blends and evaluates and "valid" not in blends:
         raise ConfigError("The run evaluates, but has no validation data. Add --valid-data-path, or --eval-iters 0.")
+    if (names := flags.get("validation-set-names")) and (sets := blends.get("valid", blends.get(SHARED))):
+        apart = "multiple-validation-sets" in flags
+        check_set_names(names, len(sets) if apart else 1, apart=apart)
     if "split" not in flags or "train" in blends:
         return []
     shares = [float(share) for share in re.findall(r"[0-9]*\.?[0-9]+", flags["split"])]
