@@ -84,7 +84,8 @@ class Trials:
                 statuses, output = yunmo(command, leg.world, prepare=_skip_tidying, timeout=_TIMEOUT_SECONDS)
             except AssertionError as crash:
                 statuses, output = [None] * leg.world, str(crash)
-            return Ended(statuses, output, read_metrics(metrics) if metrics.exists() else [])
+            records = read_metrics(metrics) if metrics.exists() else []
+            return Ended(statuses, output, [record for record in records if record["loss"] is not None])
 
 
 def _skip_tidying() -> None:
