@@ -1,6 +1,7 @@
 """Skips, evaluations, batch schedules and restarts leave a run where one unbroken rank would be."""
 
 import re
+from dataclasses import replace
 
 import pytest
 
@@ -22,6 +23,11 @@ def validation(*runs):
     return [(int(step), pytest.approx(float(loss), abs=2e-4)) for step, loss in found]
 
 
+def trained(run):
+    """Without the records of skipped steps, which hold an evaluation alone."""
+    return replace(run, records=[record for record in run.records if record["loss"] is not None])
+
+
 def history(*runs):
     return [(record["step"], record["lr"], record["loss"]) for run in runs for record in run.records]
 
@@ -39,8 +45,10 @@ def history(*runs):
 def test_a_skip_moves_every_rank_and_stage_alike(flags, layout):
     flags += f" --global-batch-size 4 {EVALUATE} --dataloader-inter-document-masking --iterations-to-skip 1 2 5"
     run, expected = train(f"{flags} {layout}", 2), cached_train(flags)
-    assert [record["step"] for record in run.records] == [3, 4, 6]
-    run.assert_losses_match(expected, 1e-5)
+    assert [record["step"] for record in run.records if "validation" in record] == [2, 4, 6]
+    assert [record["step"] for record in trained(run).records] == [3, 4, 6]
+    assert [record["tokens"] for record in run.records] == [0, 128, 256, 384]
+    trained(run).assert_losses_match(trained(expected), 1e-5)
     assert validation(run) == validation(expected) and [step for step, _ in validation(run)] == [2, 4, 6, 6]
 
 

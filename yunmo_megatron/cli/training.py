@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from yunmo_megatron.api import visible_device
 from yunmo_megatron.config.recipe import Recipe, command_line_recipe, load_recipe
+from yunmo_megatron.config.stages import check_stage
 from yunmo_megatron.errors import ConfigError
 from yunmo_megatron.planning.flags import refuse_hinted
 from yunmo_megatron.planning.options import own_flags
@@ -20,7 +21,10 @@ from yunmo_megatron.training.tuning import keep_tuned
 
 def recipe_layers(args: Namespace) -> list[Recipe]:
     typed = command_line_recipe(args.patch, args.no_patch, args.set, args.flags)
-    return [*(load_recipe(args.recipe) if args.recipe else []), typed]
+    layers = [*(load_recipe(args.recipe) if args.recipe else []), typed]
+    if args.command != "run":  # a script's own flags are still to come
+        check_stage(layers)
+    return layers
 
 
 def training_plan(layers: list[Recipe]) -> Plan:
@@ -45,7 +49,7 @@ def launch_options(args: Namespace) -> launch.LaunchOptions:
 
 
 def train(args: Namespace) -> int:
-    return _status_of(lambda: launch.train(training_plan(recipe_layers(args)), launch_options(args)))
+    return status_of(lambda: launch.train(training_plan(recipe_layers(args)), launch_options(args)))
 
 
 def run(args: Namespace) -> int:
@@ -60,7 +64,7 @@ def run(args: Namespace) -> int:
         else:
             arguments.append(word)
     plan = plan_before_script(recipe_layers(args), arguments, visible_device)
-    return _status_of(lambda: launch.run_script(plan, launch_options(args), args.script, arguments))
+    return status_of(lambda: launch.run_script(plan, launch_options(args), args.script, arguments))
 
 
 def tune(args: Namespace) -> int:
@@ -75,10 +79,10 @@ def tune(args: Namespace) -> int:
             "`yunmo tune` runs as one rank. Give it a recipe that fits one GPU, with the same head widths."
         )
     options = replace(launch_options(args), finish=lambda handle: keep_tuned(handle, args.output))
-    return _status_of(lambda: launch.train(training_plan([*recipe_layers(args), tuning]), options))
+    return status_of(lambda: launch.train(training_plan([*recipe_layers(args), tuning]), options))
 
 
-def _status_of(job: Callable[[], None]) -> int:
+def status_of(job: Callable[[], None]) -> int:
     try:
         job()
     except launch.RunFailed as failure:

@@ -18,8 +18,17 @@ from yunmo_megatron.errors import ConfigError, suggest
 RECIPE_FORMAT = "yunmo-recipe-v1"
 BUILT_IN = Path(__file__).parent.parent / "recipes"
 _FIELDS = {"engine": TRAINING_ENGINE_CONFIG_FIELDS, "model": tuple(ModelGeometry().to_dict())}
-_TOP_LEVEL = ("engine", "patches", "megatron", "model", "extends", "format")
+_TOP_LEVEL = ("engine", "patches", "megatron", "model", "extends", "continues", "format")
 _MAX_EXTENDS = 32
+OWN_TO_A_STAGE = (
+    *("train-iters", "train-samples", "max-steps", "iterations-to-skip", "step-batch-size-schedule"),
+    *("rampup-batch-size", "lr-warmup-iters", "lr-warmup-samples", "lr-warmup-fraction", "lr-warmup-init"),
+    *("lr-decay-iters", "lr-decay-samples", "lr-wsd-decay-iters", "lr-wsd-decay-samples"),
+    *("step-lr-rescale-schedule", "step-lr-rescale-warmup-samples", "use-checkpoint-opt-param-scheduler"),
+    *("save", "load", "pretrained-checkpoint", "finetune", "no-load-optim", "no-load-rng", "ckpt-step"),
+    *("override-ckpt-iteration", "moe-use-upcycling"),
+)
+"""The flags that a stage does not take over from the one before: its lengths, and where it starts and saves."""
 
 Switch = Literal["on", "off", "auto"]
 
@@ -41,6 +50,8 @@ class Recipe:
     """Each patch's options, by the patch's name."""
     places: dict[str, str] = field(default_factory=dict)
     """For `section.key`, the file and line that set it, for error messages."""
+    stage: str | None = None
+    """The name of the stage of training that begins with this layer, if one does."""
 
 
 def built_in_recipes() -> list[str]:
@@ -49,15 +60,16 @@ def built_in_recipes() -> list[str]:
 
 
 def load_recipe(name: str) -> list[Recipe]:
-    """Read a recipe and those that it extends.
+    """Read a recipe and those that it extends or continues.
 
     Args:
         name: A built-in recipe's name, or a file's path.
 
     Returns:
-        The recipes in the order in which they apply: the base first, and `name` last.
+        The recipes in the order in which they apply: the base first, and `name` last. Before one that continues
+        another comes a layer that begins its stage.
     """
-    layers, chain = [], list[Path]()
+    files, chain = [], list[Path]()
     wanted: str | None = name
     while wanted is not None:
         path = _find(wanted, chain[-1] if chain else None)
@@ -65,9 +77,21 @@ def load_recipe(name: str) -> list[Recipe]:
             trail = " -> ".join(step.name for step in (*chain, path))
             raise ConfigError(f"Recipes extend one another in a cycle, or too deeply: {trail}.")
         chain.append(path)
-        recipe, wanted = _read(path)
+        recipe, relation, wanted = _read(path)
+        files.append((recipe, path.stem if relation == "continues" else None))
+    layers: list[Recipe] = []
+    for recipe, stage in reversed(files):
+        if stage:
+            ended = {flag: None for flag in OWN_TO_A_STAGE if last_value(layers, flag) is not None}
+            layers.append(Recipe(stage=stage, megatron=ended | {"load": last_value(layers, "save")}))
         layers.append(recipe)
-    return layers[::-1]
+    return layers
+
+
+def last_value(layers: Sequence[Recipe], flag: str) -> Any:
+    """A Megatron flag's value in the last layer that has it, unchecked, and not in a list if it is a single one."""
+    value = next((layer.megatron[flag] for layer in reversed(layers) if flag in layer.megatron), None)
+    return value[0] if isinstance(value, list) and len(value) == 1 else value
 
 
 def _find(name: str, extended_by: Path | None) -> Path:
@@ -80,8 +104,8 @@ def _find(name: str, extended_by: Path | None) -> Path:
     return path.resolve()
 
 
-def _read(path: Path) -> tuple[Recipe, str | None]:
-    """One file's settings, and the name of the recipe that it extends."""
+def _read(path: Path) -> tuple[Recipe, str | None, str | None]:
+    """One file's settings; "extends" or "continues", if it does either; and the name of that other recipe."""
 
     def entries(parent: object, what: str, line: int) -> Iterable[tuple[str, Any, str, int]]:
         if parent is not None and not isinstance(parent, Section):
@@ -89,7 +113,7 @@ def _read(path: Path) -> tuple[Recipe, str | None]:
         lines = parent.lines if parent else {}
         return [(key, value, f"{path}, line {lines[key]}", lines[key]) for key, value in (parent or {}).items()]
 
-    recipe, extends = Recipe(), None
+    recipe, relation, base = Recipe(), None, None
     for section, content, place, line in entries(load_yaml(path), "a recipe", 1):
         if section not in _TOP_LEVEL:
             raise ConfigError(f"{place}: unknown section '{section}'. {suggest(section, _TOP_LEVEL)}")
@@ -97,10 +121,12 @@ def _read(path: Path) -> tuple[Recipe, str | None]:
             if content != RECIPE_FORMAT:
                 raise ConfigError(f"{place}: this release reads the format {RECIPE_FORMAT}, not {content!r}.")
             continue
-        if section == "extends":
+        if section in ("extends", "continues"):
             if not isinstance(content, str):
-                raise ConfigError(f"{place}: extends takes one recipe's name or file, not {content!r:.60}.")
-            extends = content
+                raise ConfigError(f"{place}: {section} takes one recipe's name or file, not {content!r:.60}.")
+            if relation:
+                raise ConfigError(f"{place}: a recipe extends another or continues it, not both. Keep one.")
+            relation, base = section, content
             continue
         if section == "patches" and isinstance(content, list) and all(isinstance(name, str) for name in content):
             recipe.switches.update(dict.fromkeys((name.replace("_", "-") for name in content), "on"))
@@ -114,10 +140,12 @@ def _read(path: Path) -> tuple[Recipe, str | None]:
             if not isinstance(value, bool) and value != "auto":
                 for option, setting, option_place, _ in entries(value, f"the options of {key}", key_line):
                     _set(recipe, key, option, setting, option_place)
-    return recipe, extends
+    return recipe, relation, base
 
 
 def _with_directory(value: object, directory: Path) -> object:
+    if isinstance(value, list):
+        return [_with_directory(item, directory) for item in value]
     return value.replace("{recipe_dir}", str(directory)) if isinstance(value, str) else value
 
 

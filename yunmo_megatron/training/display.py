@@ -1,5 +1,6 @@
 """What the terminal shows: the patch table, progress and a summary. Megatron's own output goes to a log."""
 
+import math
 import os
 import sys
 import tempfile
@@ -8,7 +9,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.table import Table
 
 from yunmo_megatron.description import Backend
@@ -24,6 +25,16 @@ def make_console(file: TextIO | None = None) -> Console:
     if not console.is_terminal:
         console.width = 160
     return console
+
+
+def duration_in_words(seconds: float) -> str:
+    """In its two largest units, as in `3h 07m`."""
+    minutes, seconds = divmod(math.ceil(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    days, hours = divmod(hours, 24)
+    if days or hours:
+        return f"{days}d {hours:02}h" if days else f"{hours}h {minutes:02}m"
+    return f"{minutes}m {seconds:02}s" if minutes else f"{seconds}s"
 
 
 def patch_table(selection: Selection, notes: Mapping[str, Sequence[str]], backend: Backend | None = None) -> Table:
@@ -47,10 +58,11 @@ def patch_table(selection: Selection, notes: Mapping[str, Sequence[str]], backen
 class Display:
     """Only rank 0 shows anything but errors."""
 
-    def __init__(self, rank: int) -> None:
+    def __init__(self, rank: int, *, notes_to_stderr: bool = False) -> None:
         sys.stdout.flush()
-        self.console = make_console(os.fdopen(os.dup(1), "w", buffering=1, errors="replace"))
+        self.output = os.fdopen(os.dup(1), "w", buffering=1, errors="replace")
         self.errors = os.fdopen(os.dup(2), "w", buffering=1, errors="replace")
+        self.console = make_console(self.errors if notes_to_stderr else self.output)
         self.rank, self.console.quiet = rank, rank != 0
         self.log: Path | None = None
         self._progress: Progress | None = None
@@ -85,14 +97,15 @@ class Display:
     def start(self, step: int, last_step: int) -> None:
         self._first_step, self._last_step = step, last_step
         if self.console.is_terminal and self.log and self.rank == 0:
-            columns = (BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), TextColumn("{task.description}"))
+            columns = (BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"))
             self._progress = Progress(*columns, console=self.console, redirect_stdout=False, redirect_stderr=False)
             self._progress.add_task("", total=last_step, completed=step)
             self._progress.start()
 
-    def step(self, record: Mapping[str, Any]) -> None:
+    def step(self, record: Mapping[str, Any], seconds_left: float | None = None) -> None:
         step, line = record["step"], f"loss {record['loss']:.4f}  {record['tokens_per_second']:,.0f} tokens/s"
         line += f"  MFU {record['mfu']:.1%}" if "mfu" in record else ""
+        line += f"  {duration_in_words(seconds_left)} left" if seconds_left else ""
         every = min(100, max(1, self._last_step // _LINES_A_RUN))
         if self._progress:
             self._progress.update(self._progress.task_ids[0], completed=step, description=line)

@@ -19,6 +19,8 @@ def describe_failure(error: BaseException, plan: Plan, rank: int, log: Path | No
     if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
         cause = ". ".join(str(error).split(". ")[:2])
         return f"error: rank {rank} ran out of memory ({cause}). These would help:{_memory_advice(plan)}", 1
+    if isinstance(error, StopIteration):
+        return f"error: a data loader of rank {rank} has run out. Give it more data, or shorten the run.{where}", 1
     frames = traceback.extract_tb(error.__traceback__)
     checks = "validate_args", "__post_init__", "validate", "check_checkpoint_args"
     checking = bool(frames) and "/megatron/" in frames[-1].filename and any(frame.name in checks for frame in frames)

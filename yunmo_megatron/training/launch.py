@@ -11,11 +11,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TextIO
 
 from yunmo_megatron.checkpoints.lock import FolderLock
 from yunmo_megatron.checkpoints.resume import Start
 from yunmo_megatron.config.lengths import parse_lengths
+from yunmo_megatron.config.stages import check_stage
 from yunmo_megatron.description import Run
 from yunmo_megatron.errors import ConfigError, RankMismatchError
 from yunmo_megatron.planning.dataset import choose_data
@@ -33,10 +34,14 @@ from yunmo_megatron.training.failures import describe_failure
 from yunmo_megatron.training.hooks.job import Job
 from yunmo_megatron.training.meeting import Meeting, rank, world_size
 from yunmo_megatron.training.metrics import MetricsFile
+from yunmo_megatron.training.signals import announce_sigterm
 from yunmo_megatron.training.starting import agree_on_start, manifest_of, take_folder
+from yunmo_megatron.training.validation_sets import SetLoss
 
 if TYPE_CHECKING:
     from megatron.training.callbacks import Callback
+
+    from yunmo_megatron.training.monitor import Monitor
 
 AUDIT_INTERVAL = 100
 
@@ -60,6 +65,9 @@ class LaunchOptions:
     """More Megatron callbacks, made once the patches are in force."""
     finish: Callable[[Handle], str] | None = None
     """Runs after training, and gives a last line to show."""
+    show_validation: Callable[[Sequence[SetLoss], TextIO], None] | None = None
+    """Writes the validation losses to standard output, in place of a line for each."""
+    notes_to_stderr: bool = False
 
 
 def train(plan: Plan, options: LaunchOptions) -> None:
@@ -69,7 +77,7 @@ def train(plan: Plan, options: LaunchOptions) -> None:
     run = plan.describe(world_size())
     manifest = manifest_of(plan, tokenizer, "train") | {"layers": run.backend.name}
     metrics = MetricsFile(options.metrics) if options.metrics and rank() == 0 else None
-    with _rank_of_a_job(plan) as (meeting, display), ExitStack() as held:
+    with _rank_of_a_job(plan, options) as (meeting, display), ExitStack() as held:
         lock = take_folder(plan, meeting, held)
         start = agree_on_start(plan, [manifest], options.allowed_changes, meeting)
         if not options.verbose:
@@ -79,15 +87,20 @@ def train(plan: Plan, options: LaunchOptions) -> None:
             display.say(note)
         sys.argv = ["yunmo", *to_argv(plan.final_flags)]
         _save_on_interrupt(plan, display)
+        if rank() == 0 and "exit-signal-handler" not in plan.final_flags:
+            held.enter_context(announce_sigterm(lambda: display.fail("Stopped by SIGTERM, without saving.")))
         with _patched(plan, display, run) as (handle, job):
             from yunmo_megatron.training.monitor import Monitor
             from yunmo_megatron.training.pretrain import configure, pretrain
+            from yunmo_megatron.training.progress import Progress
 
             lengths = parse_lengths(plan.selection.options.get("rotary-variable-seq", {}).get("lengths", ""))
             config, forward_step = configure(plan, lengths)
-            monitor = Monitor(handle, display, metrics, forward_step)
+            monitor = Monitor(handle, display, metrics, Progress(display.say), forward_step, options.show_validation)
+            monitor.progress.start_from(plan, start)
+            watchers = _watch(job, monitor, held)
             guards = _guard(job, run, start, lock, options, display)
-            job.manifest, job.callbacks = lambda: manifest, lambda: [*guards, monitor, *options.callbacks(handle)]
+            job.manifest, job.callbacks = lambda: manifest, lambda: [*guards, *watchers, *options.callbacks(handle)]
             pretrain(config, forward_step, meeting.store)
             if options.finish:
                 display.say(options.finish(handle))
@@ -99,7 +112,7 @@ def run_script(plan: Plan, options: LaunchOptions, script: Path, arguments: Sequ
         raise ConfigError(f"The script {script} does not exist.")
     warn_of_unchecked(plan.selection)
     metrics = MetricsFile(options.metrics) if options.metrics and rank() == 0 else None
-    with _rank_of_a_job(plan) as (meeting, display), ExitStack() as held:
+    with _rank_of_a_job(plan, options) as (meeting, display), ExitStack() as held:
         meeting.agree(build_manifest(plan.selection))
         sys.argv = [str(script), *to_argv(plan.flags), *arguments]
         sys.path.insert(0, str(script.resolve().parent))
@@ -107,6 +120,7 @@ def run_script(plan: Plan, options: LaunchOptions, script: Path, arguments: Sequ
             from yunmo_megatron.training.firing import backend_in_use, show_fired
             from yunmo_megatron.training.guard import StepGuard
             from yunmo_megatron.training.monitor import Monitor
+            from yunmo_megatron.training.progress import Progress
 
             def as_typed() -> dict[str, Any]:
                 return build_manifest(plan.selection) | {"megatron": flags_of_script(), "tokenizer": None}
@@ -114,24 +128,40 @@ def run_script(plan: Plan, options: LaunchOptions, script: Path, arguments: Sequ
             def begin(args: Namespace) -> None:
                 """The script's flags are known only once it has parsed them. From there it starts as `train` does."""
                 whole, job.on_flags = plan_of_script(plan, args), lambda args: set_flags(args, whole.chosen)
+                check_stage(whole.layers)
                 run, lock = whole.describe(world_size()), take_folder(whole, meeting, held)
                 manifest = manifest_of(whole, None, "run") | {"layers": run.backend.name}
                 start = agree_on_start(whole, [manifest, as_typed()], options.allowed_changes, meeting)
                 set_flags(args, whole.chosen)
+                monitor.progress.start_from(whole, start)
                 for note in whole.notes:
                     display.say(note)
                 guards = _guard(job, run, start, lock, options, display)
-                job.manifest, job.callbacks = lambda: manifest, lambda: [*guards, monitor]
+                job.manifest, job.callbacks = lambda: manifest, lambda: [*guards, *watchers]
 
-            monitor = Monitor(handle, display, metrics)
-            job.on_flags, job.manifest, job.callbacks = begin, as_typed, lambda: [StepGuard(Start()), monitor]
+            monitor = Monitor(handle, display, metrics, Progress(display.say))
+            watchers = _watch(job, monitor, held)
+            job.on_flags, job.manifest, job.callbacks = begin, as_typed, lambda: [StepGuard(Start()), *watchers]
             try:
                 runpy.run_path(str(script), run_name="__main__")
             finally:
-                if monitor.first is None and isinstance(sys.exception(), SystemExit | None):  # it has its own loop
+                if not (monitor.first or monitor.shown) and isinstance(
+                    sys.exception(), SystemExit | None
+                ):  # it has its own loop
                     notes = {name: settings.notes for name, settings in handle.settings.items()}
                     display.say(patch_table(plan.selection, notes, backend_in_use(handle)))
                     show_fired(display, handle, lambda report: [report])
+
+
+def _watch(job: Job, monitor: "Monitor", held: ExitStack) -> list["Callback"]:
+    """Connect the monitor to the launcher's hooks, and return the Megatron callbacks that it needs."""
+    job.progress, job.say, job.on_stop = monitor.progress, monitor.display.say, monitor.on_stop
+    job.on_evaluated, job.on_routed = monitor.on_evaluated, monitor.count_routes
+    job.on_skip.append(monitor.on_skip)
+    job.after_step.append(lambda step: monitor.recorder.flush())
+    job.before_save.append(monitor.progress.before_save)
+    held.callback(monitor.recorder.flush)  # an error in an evaluation does not lose the step's record
+    return [monitor.progress, monitor]
 
 
 def _guard(
@@ -143,12 +173,12 @@ def _guard(
 
     callbacks: list[Callback] = [StepGuard(start)]
     job.checkpoint = start.checkpoint
-    job.on_skip = [lambda step: display.say(f"Passed over the batch of step {step}.")]
     if options.audit_interval is not None:
         if sharding := run.weight_sharding_flags:
             display.say(f"Under --{sharding[0]} no rank holds a whole weight, so the audit compares batches alone.")
         audit = Audit(options.audit_interval, run.device, whole_weights=not sharding)
-        job.on_batch, job.after_step = audit.record, audit.after_step
+        job.on_batch = audit.record
+        job.after_step.append(audit.after_step)
         job.on_skip.append(lambda step: audit.ledger.clear())  # also iterators that no step reads have moved
         job.before_save.append(audit.check_weights)
         callbacks.append(audit)
@@ -173,10 +203,10 @@ def _patched(plan: Plan, display: Display, run: Run | None = None) -> Iterator[t
 
 
 @contextmanager
-def _rank_of_a_job(plan: Plan) -> Iterator[tuple[Meeting, Display]]:
+def _rank_of_a_job(plan: Plan, options: LaunchOptions) -> Iterator[tuple[Meeting, Display]]:
     """Meet the other ranks, and turn whatever ends the job into one message."""
     _set_environment(plan)
-    display, meeting = Display(rank()), Meeting()
+    display, meeting = Display(rank(), notes_to_stderr=options.notes_to_stderr), Meeting()
     try:
         yield meeting, display
     except (KeyboardInterrupt, RankMismatchError):  # every node shows a mismatch

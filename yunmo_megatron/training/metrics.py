@@ -59,8 +59,26 @@ class MetricsFile:
         kept = [record for record in records if record["step"] <= step]
         if len(kept) < len(records):
             backup = shutil.copyfile(self.path, self.path.with_name(f"{self.path.name}.old"))
-        replace_text(self.path, "".join(json.dumps(record) + "\n" for record in kept))
+        self._rewrite(kept)
         return backup
+
+    def add_to(self, record: dict[str, Any], figures: dict[str, Any]) -> None:
+        """Add `figures` to the record of `record["step"]`. If the file has none, `record` is put in for it.
+
+        The file is replaced atomically. A pipe cannot be, and gets the record once more.
+        """
+        if not self.path.is_file():
+            return self.append(record | figures)
+        records = read_metrics(self.path)
+        found = next((own for own in reversed(records) if own["step"] == record["step"]), None)
+        if found is None:
+            found = record | {"format_version": METRICS_FORMAT_VERSION}
+            records.insert(sum(own["step"] < record["step"] for own in records), found)
+        found.update(figures)
+        self._rewrite(records)
+
+    def _rewrite(self, records: list[dict[str, Any]]) -> None:
+        replace_text(self.path.resolve(), "".join(json.dumps(record) + "\n" for record in records))
 
     def append(self, record: dict[str, Any]) -> None:
         """Add one step's record. Its first key must be `step`, by which an incomplete line is recognized."""

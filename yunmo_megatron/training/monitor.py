@@ -4,82 +4,121 @@ import math
 import statistics
 import time
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, TextIO
 
 import torch
 import torch.distributed as dist
-from megatron.training import get_args, get_tensorboard_writer, get_wandb_writer
+from megatron.core.num_microbatches_calculator import get_current_running_global_batch_size
+from megatron.core.utils import get_model_config
+from megatron.training import get_args, get_tensorboard_writer
 from megatron.training.callbacks import Callback, CallbackContext
+from megatron.training.global_vars import get_train_state
 
+from yunmo_megatron.errors import TrainingError
 from yunmo_megatron.model.geometry import Geometry
 from yunmo_megatron.model.layers import CannotEstimate
 from yunmo_megatron.model.totals import flops_per_token
 from yunmo_megatron.registry import Handle
+from yunmo_megatron.training.auxiliary import AuxiliaryFigures
 from yunmo_megatron.training.batches import ForwardStep
 from yunmo_megatron.training.display import Display, patch_table
 from yunmo_megatron.training.firing import backend_in_use, from_all_ranks, show_fired
 from yunmo_megatron.training.metrics import MetricsFile
+from yunmo_megatron.training.progress import Progress, learning_rate
+from yunmo_megatron.training.records import Record, Recorder
+from yunmo_megatron.training.validation_sets import SetLoss, SplitName
 
 _PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200": 989, "H800": 989, "A100": 312, "A800": 312}
 """Dense 16-bit rates from the datasheets. The first name that matches counts."""
 
 
 class Monitor(Callback):
+    """It must come after `progress` among the callbacks.
+
+    Args:
+        counter: Knows how many tokens a step had. Without it, every sample is taken to be --seq-length long.
+        show_validation: Shows the validation losses on rank 0, in place of a line for each.
+    """
+
     def __init__(
-        self, handle: Handle, display: Display, metrics: MetricsFile | None, counter: ForwardStep | None = None
+        self,
+        handle: Handle,
+        display: Display,
+        metrics: MetricsFile | None,
+        progress: Progress,
+        counter: ForwardStep | None = None,
+        show_validation: Callable[[Sequence[SetLoss], TextIO], None] | None = None,
     ) -> None:
-        """`counter` knows how many tokens a step had. Without it, every sample is taken to be --seq-length long."""
-        self.handle, self.display, self.metrics, self.counter = handle, display, metrics, counter
+        self.handle, self.display, self.progress, self.counter = handle, display, progress, counter
+        self.recorder, self.show_validation = Recorder(metrics), show_validation
         self.first: Mapping[str, Any] | None = None
         self.latest: Mapping[str, Any] = {}
         self.speeds: deque[float] = deque(maxlen=200)
         self.on_gpu = handle.selection.device == "cuda"
+        self.shown: dict[str, list[str]] | None = None
+        """Each patch's notes in the start-up table, once that has been shown."""
+        self.auxiliary: AuxiliaryFigures | None = None
+        self.stopped: tuple[str, str | None] | None = None
+
+    def on_data_init_start(self, context: CallbackContext) -> None:
+        args = get_args()
+        if args.skip_train:
+            self._show_patches(context)
+            if not (args.eval_iters or args.full_validation):
+                self.display.say("--skip-train has nothing to evaluate. Add --eval-iters N, or --full-validation.")
 
     def on_train_start(self, context: CallbackContext) -> None:
-        args, step = get_args(), context.train_state.iteration
+        args, step, metrics = get_args(), context.train_state.iteration, self.recorder.metrics
         self.geometry = Geometry.of(args, self.handle.selection.model)
+        self.auxiliary = AuxiliaryFigures(get_model_config(context.model[0]), self.handle.selection.device)
         card = torch.cuda.get_device_name() if self.on_gpu and args.params_dtype.itemsize == 2 else ""
         self.peak_tflops = next((rate for name, rate in _PEAK_TFLOPS.items() if name in card), None)
-        self.shown = self._notes()
-        self.display.say(patch_table(self.handle.selection, self.shown, backend_in_use(self.handle, context.model)))
-        if self.metrics and (args.save or args.load) and (kept := self.metrics.forget_after(step)):
-            self.display.say(f"{self.metrics.path} had steps after {step}, which this run does anew. A copy is {kept}.")
+        self._show_patches(context)
+        if step >= self.progress.last_step:  # later steps in the file are those of later stages
+            return
+        if metrics and (args.save or args.load) and (kept := metrics.forget_after(step)):
+            self.display.say(f"{metrics.path} had steps after {step}, which this run does anew. A copy is {kept}.")
         if step and (writer := get_tensorboard_writer()):
             from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
             writer.file_writer.add_event(Event(step=step + 1, session_log=SessionLog(status=SessionLog.START)))
-        self.last_step = args.train_iters or args.train_samples // args.global_batch_size
-        self.display.start(step, self.last_step)
+        self.display.start(step, self.progress.last_step)
 
     def on_train_step_start(self, context: CallbackContext) -> None:
-        self.began = time.perf_counter()
-        rates = [float(group["lr"]) for group in context.optimizer.param_groups if group.get("default_config", True)]
-        self.lr = max(rates, default=0.0)
+        self.began, self.lr = time.perf_counter(), learning_rate(context.optimizer.param_groups)
+
+    def count_routes(self, layer: int, routes: torch.Tensor) -> None:
+        if self.auxiliary:
+            self.auxiliary.count(layer, routes)
 
     def on_train_step_end(self, context: CallbackContext) -> None:
-        args, device = get_args(), "cuda" if self.on_gpu else "cpu"
+        assert self.auxiliary
+        args, device, sums = get_args(), "cuda" if self.on_gpu else "cpu", self.auxiliary.sums()
         loss = (context.loss_dict or {}).get("lm loss", torch.tensor(-math.inf))  # only the last stage has it
         memory = torch.cuda.max_memory_allocated() / 2**30 if self.on_gpu else 0.0
         shared = torch.tensor([float(loss), memory, self.lr], dtype=torch.float64, device=device)
         dist.all_reduce(shared, dist.ReduceOp.MAX)
-        loss, memory, lr = shared.tolist()
+        loss, memory, lr, *auxiliary = torch.cat([shared, sums]).tolist()
         seconds = time.perf_counter() - self.began
 
-        tokens, context_tokens = args.global_batch_size * args.seq_length, args.seq_length
+        batch_size = get_current_running_global_batch_size()
+        tokens, context_tokens = batch_size * args.seq_length, args.seq_length
         if self.counter and self.counter.tokens:
             tokens, context_tokens = (
                 self.counter.tokens * args.data_parallel_size,
                 self.counter.attended / self.counter.tokens,
             )
             self.counter.tokens = self.counter.attended = 0
-        record: dict[str, Any] = {
-            "step": context.train_state.iteration + 1,
+        self.progress.tokens += tokens
+        record = self._blank(context.train_state.iteration + 1) | {
             "loss": loss,
             "grad_norm": None if context.grad_norm is None else float(context.grad_norm),
             "lr": lr,
             "tokens_per_second": tokens / seconds,
+            "batch_size": batch_size,
+            **self.auxiliary.figures(auxiliary),
         }
         if self.peak_tflops:
             with suppress(CannotEstimate):  # the record then has no MFU
@@ -93,54 +132,75 @@ class Monitor(Callback):
             }
         self._publish(record)
 
-    def on_train_end(self, context: CallbackContext) -> None:
-        self.display.stop()
-        if self.first is None:
-            self.display.say(
-                f"Nothing to train: the run is at step {context.train_state.iteration} of {self.last_step}."
-            )
-            return
-        first, last = self.first, self.latest
-        speed = statistics.median(self.speeds) if self.speeds else last["tokens_per_second"]
-        memory = f", peak {last['peak_memory_gib']:.1f} GiB" if self.on_gpu else ""
-        self.display.say(
-            f"Steps {first['step']} to {last['step']}: loss {first['loss']:.4f} -> {last['loss']:.4f}, "
-            f"median {speed:,.0f} tokens/s{memory}."
-        )
+    def on_skip(self, step: int) -> None:
+        self.display.say(f"Passed over the batch of step {step}.")
 
-    def on_eval_end(self, context: CallbackContext) -> None:
-        losses = [
-            float(found["lm loss"])
-            for found in from_all_ranks({k: float(v) for k, v in (context.total_loss_dict or {}).items()})
-            if "lm loss" in found
-        ]
-        if losses:
-            self.display.say(f"Validation loss at step {context.train_state.iteration}: {losses[-1]:.4f}")
+    def on_evaluated(self, split: SplitName, results: Sequence[SetLoss]) -> None:
+        step = get_train_state().iteration
+        if self.show_validation and split == "validation":
+            if self.display.rank == 0:
+                self.show_validation(results, self.display.output)
+            return
+        for found in results:
+            self.display.say(f"{split.capitalize()} loss at step {step}: {found.loss:.4f} on {found.name}")
+        if results:
+            self.recorder.add(self._blank(step), {split: {found.name: found.loss for found in results}})
+
+    def on_stop(self, reason: str, remedy: str | None) -> None:
+        self.stopped = reason, remedy
+
+    def on_train_end(self, context: CallbackContext) -> None:
+        self.recorder.flush()
+        self.display.stop()
+        step, last_step = context.train_state.iteration, self.progress.last_step
+        if self.first:
+            first, last = self.first, self.latest
+            speed = statistics.median(self.speeds) if self.speeds else last["tokens_per_second"]
+            memory = f", peak {last['peak_memory_gib']:.1f} GiB" if self.on_gpu else ""
+            self.display.say(
+                f"Steps {first['step']} to {last['step']}: loss {first['loss']:.4f} -> {last['loss']:.4f}, "
+                f"median {speed:,.0f} tokens/s{memory}."
+            )
+        elif step >= last_step:
+            self.display.say(f"Nothing to train: the run is at step {step} of {last_step}.")
+        if step < last_step:
+            reason, remedy = self.stopped or ("Megatron ended its loop; its output says why", None)
+            message, saved = f"Stopped at step {step} of {last_step}: {reason}.", bool(get_args().save)
+            message += "" if saved else " Nothing was saved, since there is no --save."
+            if remedy:
+                raise TrainingError(f"{message} {remedy}")
+            self.display.say(message + " The same command continues the run." * saved)
 
     def on_checkpoint_saved(self, context: CallbackContext) -> None:
         self.display.say(f"Saved step {context.durable_iteration} to {get_args().save}")
 
-    def _publish(self, record: dict[str, Any]) -> None:
+    def _blank(self, step: int) -> Record:
+        """The record of a step without an update, which is written only if the step is evaluated."""
+        stage = self.progress.stage
+        record: Record = {"step": step, **dict.fromkeys(("loss", "grad_norm", "lr", "tokens_per_second"))}
+        record["tokens"] = self.progress.tokens
+        return record | ({"stage": stage.name, "stage_start": stage.steps_before + 1} if stage.name else {})
+
+    def _publish(self, record: Record) -> None:
+        now, samples = time.perf_counter(), get_train_state().consumed_train_samples + record["batch_size"]
+        seconds_left = None
         if self.first is None:
-            self.first = record
+            self.first, self.first_ended = record, (now, samples)
             show_fired(self.display, self.handle, from_all_ranks)
             for name, notes in self._notes().items():
-                if late := [note for note in notes if note not in self.shown[name]]:
+                if late := [note for note in notes if note not in (self.shown or {}).get(name, ())]:
                     self.display.say(f"{name}: {'; '.join(late)}")
-        else:
+        else:  # by samples, whose number a step may change; with evaluations and saves, without the slow first step
             self.speeds.append(record["tokens_per_second"])
+            then, samples_then = self.first_ended
+            seconds_left = max(0, self.progress.planned_samples - samples) * (now - then) / (samples - samples_then)
         self.latest = record
-        if self.metrics:
-            self.metrics.append(record)
-        self.display.step(record)
-        # Megatron writes the other four itself.
-        extras = {f"yunmo/{k}": float(v) for k, v in record.items() if k not in ("step", "loss", "grad_norm", "lr")}
-        if record["step"] % get_args().tensorboard_log_interval == 0:
-            if writer := get_tensorboard_writer():
-                for key, value in extras.items():
-                    writer.add_scalar(key, value, record["step"])
-            if wandb := get_wandb_writer():
-                wandb.log(extras, record["step"])
+        self.recorder.hold(record)
+        self.display.step(record, seconds_left)
+
+    def _show_patches(self, context: CallbackContext) -> None:
+        self.shown = self._notes()
+        self.display.say(patch_table(self.handle.selection, self.shown, backend_in_use(self.handle, context.model)))
 
     def _notes(self) -> dict[str, list[str]]:
         ranks = from_all_ranks({name: settings.notes for name, settings in self.handle.settings.items()})

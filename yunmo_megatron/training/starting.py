@@ -14,6 +14,7 @@ from yunmo_megatron.planning.defaults import default_flags
 from yunmo_megatron.planning.plan import Plan
 from yunmo_megatron.registry.manifest import build_manifest
 from yunmo_megatron.training.meeting import Meeting, rank
+from yunmo_megatron.training.stages import begins_a_stage, check_stage_start, stated_changes
 
 Manifest = dict[str, Any]
 _NODE_LOCAL_FLAGS = ("local-rank", "data-cache-path", "tensorboard-dir", "wandb-save-dir", "wandb-exp-name")
@@ -51,7 +52,9 @@ def agree_on_start(plan: Plan, forms: Sequence[Manifest], allowed: Sequence[str]
     """
     try:
         start = choose_start(plan)
-        _check_resume(plan, start, forms, allowed)
+        check_stage_start(plan, start)
+        stated = stated_changes(plan) if begins_a_stage(plan, start) else ()
+        _check_resume(plan, start, forms, [*allowed, *stated])
     except YunmoError as error:
         with suppress(RankMismatchError):  # ranks that see other files are waiting
             meeting.agree({"error": str(error)})

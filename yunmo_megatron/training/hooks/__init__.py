@@ -1,5 +1,27 @@
 """What the launcher itself adds to Megatron, declared as patches so that it is checked like any other."""
 
-from yunmo_megatron.training.hooks import batch_schedule, callbacks, indices, loading, position, saving
+from yunmo_megatron.training.hooks import (
+    batch_schedule,
+    callbacks,
+    evaluating,
+    extent,
+    indices,
+    loading,
+    position,
+    routing,
+    saving,
+    validation_data,
+)
 
-PATCHES = callbacks.patch, batch_schedule.patch, indices.patch, loading.patch, position.patch, saving.patch
+PATCHES = (
+    batch_schedule.patch,
+    callbacks.patch,
+    evaluating.patch,
+    extent.patch,
+    indices.patch,
+    loading.patch,
+    position.patch,
+    routing.patch,
+    saving.patch,
+    validation_data.patch,
+)

@@ -24,18 +24,6 @@ def count_the_steps(original: Callable[..., None], settings: Settings, train: Tr
     return None
 
 
-@patch.after("megatron.training.training:get_train_valid_test_num_samples")
-def count_the_samples(counts: tuple[int, ...], settings: Settings) -> tuple[int, ...]:
-    """Stock counts one micro-batch for each rank and step, and so runs out of data."""
-    from megatron.training.global_vars import get_run_config
-
-    train = get_run_config().train
-    if train.step_batch_size_schedule is None or not train.train_iters:
-        return counts
-    steps = enumerate(_consumed_samples(train), 1)
-    return max(counts[0], next(samples for step, samples in steps if step == train.train_iters)), *counts[1:]
-
-
 def _consumed_samples(train: TrainingConfig) -> Iterator[int]:
     """After each step, without end."""
     from megatron.training import get_args

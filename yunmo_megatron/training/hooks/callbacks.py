@@ -23,7 +23,8 @@ def show_the_flags(arguments: dict[str, Any], settings: Settings) -> None:
 
 @patch.before("megatron.training.training:post_training_step_callbacks", "iteration")
 def end_a_step(arguments: dict[str, Any], settings: Settings) -> None:
-    Job.of(settings).after_step(arguments["iteration"])
+    for listener in Job.of(settings).after_step:
+        listener(arguments["iteration"])
 
 
 @patch.before("megatron.training.checkpointing:save_checkpoint", "iteration")

@@ -1,15 +1,19 @@
 """What the launcher tells its hooks, and what they call."""
 
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from yunmo_megatron.registry import Settings
+from yunmo_megatron.training.validation_sets import SetLoss, SplitName
 
 if TYPE_CHECKING:
     from megatron.training.callbacks import Callback
+    from torch import Tensor
+
+    from yunmo_megatron.training.progress import Progress
 
 
 def _nothing(*_: object) -> None:
@@ -29,10 +33,18 @@ class Job:
     """Gets a data iterator, and the micro-batch that it has just given."""
     on_skip: list[Callable[[int], None]] = field(default_factory=list)
     """Each gets the number of a step whose batch has been passed over."""
-    after_step: Callable[[int], None] = _nothing
-    """Gets the number of a step, once the loop has logged and evaluated it."""
+    after_step: list[Callable[[int], None]] = field(default_factory=list)
+    """Each gets the number of a step, once the loop has logged and evaluated it."""
     before_save: list[Callable[[int], None]] = field(default_factory=list)
     """Each gets the step's number, and may stop the run before anything is written."""
+    progress: "Progress | None" = None
+    say: Callable[[str], None] = _nothing
+    """Shows a line in the terminal."""
+    on_evaluated: Callable[[SplitName, Sequence[SetLoss]], None] = _nothing
+    on_routed: Callable[[int, "Tensor"], None] = _nothing
+    """Gets a layer's number, and the experts that its router chose for a training micro-batch."""
+    on_stop: Callable[[str, str | None], None] = _nothing
+    """Gets why the loop is about to end; and a remedy, if the user did not ask for that."""
 
     @classmethod
     def of(cls, settings: Settings) -> Self:

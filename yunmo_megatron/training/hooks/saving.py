@@ -68,6 +68,8 @@ def explain_a_failed_save(
 )
 def write_manifest_and_state(settings: Settings, checkpoint: str, state: str, state_tracker: str) -> None:
     manifest, folder = Job.of(settings).manifest(), Path(checkpoint)
+    if progress := Job.of(settings).progress:
+        manifest = manifest | progress.manifest_entries(checkpoints.step_of(folder))
     source, copy = (manifest.get("tokenizer") or {}).get("files"), folder.parent / "tokenizer"
     if source and Path(source).is_dir() and not copy.exists():
         shutil.copytree(source, f"{copy}.tmp", dirs_exist_ok=True)
