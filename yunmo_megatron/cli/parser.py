@@ -8,8 +8,13 @@ from typing import NoReturn
 from yunmo_megatron.config.recipe import built_in_recipes
 from yunmo_megatron.errors import ConfigError, suggest
 
-_PASSES_FLAGS_ON = ("train", "plan", "tune")
+_PASSES_FLAGS_ON = ("train", "plan", "tune", "eval")
 _OTHER_FLAGS = "Any other flag goes to Megatron, such as --data-path PREFIX, --save DIR and --train-iters N."
+
+_EVAL_FLAGS = (
+    "Name the datasets with --data-path PREFIX..., after CHECKPOINT. Other flags go to Megatron too, such as "
+    "--seq-length N, --micro-batch-size N, --eval-iters N and those of the layout."
+)
 
 
 class _Parser(ArgumentParser):
@@ -24,7 +29,7 @@ def parse_command_line(argv: list[str]) -> Namespace:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, module: str, summary: str) -> ArgumentParser:
-        epilog = _OTHER_FLAGS if name in _PASSES_FLAGS_ON else None
+        epilog = _EVAL_FLAGS if name == "eval" else _OTHER_FLAGS if name in _PASSES_FLAGS_ON else None
         own = commands.add_parser(name, help=summary, description=summary, epilog=epilog, allow_abbrev=False)
         own.set_defaults(handler=(module, name.replace("-", "_")))
         return own
@@ -50,6 +55,11 @@ def parse_command_line(argv: list[str]) -> Namespace:
         elif name == "tune":
             own.add_argument("--output", type=Path, metavar="FILE", help="by default the cache, where runs find it")
             own.add_argument("--missing-only", action="store_true", help="tune only kernels that have no preset")
+
+    own = command("eval", "evaluating", "Give a checkpoint's loss and perplexity on each of some datasets")
+    own.add_argument("checkpoint", type=Path, metavar="CHECKPOINT", help="a --save folder, or one step in it")
+    own.add_argument("--json", action="store_true")
+    _add_recipe_flags(own, trains=True, evaluates=True)
 
     command("patches", "inspecting", "List the installed patches").add_argument("--json", action="store_true")
     command("explain", "inspecting", "Show a patch's options, targets and source changes").add_argument("name")
@@ -89,15 +99,19 @@ def parse_command_line(argv: list[str]) -> Namespace:
     return args
 
 
-def _add_recipe_flags(parser: ArgumentParser, *, trains: bool) -> None:
-    parser.add_argument("--recipe", metavar="NAME|FILE", help=f"built in: {', '.join(built_in_recipes())}")
+def _add_recipe_flags(parser: ArgumentParser, *, trains: bool, evaluates: bool = False) -> None:
+    recipes = (
+        "describes a checkpoint that has no manifest" if evaluates else f"built in: {', '.join(built_in_recipes())}"
+    )
+    parser.add_argument("--recipe", metavar="NAME|FILE", help=recipes)
     parser.add_argument("--patch", action="append", default=[], metavar="A,B", help="switch patches on")
     parser.add_argument("--no-patch", action="append", default=[], metavar="A,B", help="switch patches off")
     parser.add_argument(
         "--set", action="append", default=[], metavar="SECTION.KEY=VALUE", help="of engine, model, megatron or a patch"
     )
-    parser.add_argument("--metrics", type=Path, metavar="FILE", help="append one JSON object a step")
-    parser.set_defaults(log_dir=None, verbose=False)
+    if not evaluates:
+        parser.add_argument("--metrics", type=Path, metavar="FILE", help="append one JSON object a step")
+    parser.set_defaults(metrics=None, log_dir=None, verbose=False)
     if trains:
         parser.add_argument("--log-dir", type=Path, metavar="DIR", help="for Megatron's output (yunmo-logs/TIME)")
         parser.add_argument("--verbose", action="store_true", help="leave Megatron's output in the terminal")
