@@ -51,6 +51,8 @@ def run_command(folder, words):
         install(folder / words[2], folder / "site")
     elif words[0] == "yunmo":
         assert "WARNING" not in run(folder, main, words[1:])
+    elif "eval" in words:
+        run(folder, main, words[words.index("eval") :], world=int(words[words.index("--nproc-per-node") + 1]))
     else:
         own = dict(pairwise(words))
         world = int(own.get("--nproc-per-node", 8)) * int(own.get("--nodes", 1))
