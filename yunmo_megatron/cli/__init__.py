@@ -9,6 +9,7 @@ from importlib import import_module
 
 from yunmo_megatron.cli.parser import parse_command_line
 from yunmo_megatron.errors import RankMismatchError, YunmoError
+from yunmo_megatron.training.environment import adopt_slurm_step
 from yunmo_megatron.training.meeting import Meeting, spans_nodes
 
 _SPEAKING_SECONDS = 10
@@ -17,6 +18,7 @@ _SPEAKING_SECONDS = 10
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit status: 0, 2 for a user's mistake, 1 for a run that failed."""
     command = None
+    adopt_slurm_step()
     try:
         args = parse_command_line(sys.argv[1:] if argv is None else list(argv))
         command = args.command

@@ -119,4 +119,5 @@ def _add_recipe_flags(parser: ArgumentParser, *, trains: bool, evaluates: bool =
         "--allow-change", action="append", default=[], metavar="A,B|all", help="resume although these differ"
     )
     parser.add_argument("--audit-interval", type=int, metavar="N", help="steps between comparisons of replicas (100)")
+    parser.add_argument("--stall-seconds", type=float, metavar="N", help="end the job after so long without progress")
     parser.add_argument("--no-audit", action="store_true", help="compare neither batches nor weights between ranks")

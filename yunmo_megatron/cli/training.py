@@ -1,5 +1,6 @@
 """The commands `yunmo train`, `run` and `tune`."""
 
+import math
 import os
 from argparse import Namespace
 from collections.abc import Callable
@@ -39,7 +40,10 @@ def launch_options(args: Namespace) -> launch.LaunchOptions:
     allowed = [name.strip() for names in args.allow_change for name in names.split(",")]
     if args.audit_interval is not None and args.audit_interval < 1:
         raise ConfigError("--audit-interval must be at least 1. To switch the audit off, use --no-audit.")
+    if args.stall_seconds is not None and not 0 < args.stall_seconds < math.inf:
+        raise ConfigError(f"--stall-seconds must be a positive number, got {args.stall_seconds}.")
     return launch.LaunchOptions(
+        stall_seconds=args.stall_seconds,
         metrics=args.metrics,
         log_dir=args.log_dir,
         verbose=args.verbose,

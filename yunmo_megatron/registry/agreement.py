@@ -8,7 +8,7 @@ from __future__ import annotations
 import json
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from torch.distributed import Store
 
 _POLL_SECONDS = 0.02
+_MOST_POLLS_A_SECOND = 4096
 _PARTING_SECONDS = 5.0
 
 
@@ -28,20 +29,39 @@ def agree(store: Store, rank: int, world_size: int, manifest: Mapping[str, Any],
     No one else may use the keys of `store`. A rank that could not even make a
     manifest sends `{"error": message}`, so that the others stop at once, with its reason.
     """
-    store.set(f"manifest/{digest(manifest)}", json.dumps(manifest))
-    store.set(f"rank/{rank}", digest(manifest))
-    keys = [f"rank/{other}" for other in range(world_size)]
-    if not wait_until(lambda: store.check(keys), timeout_seconds):
-        raise absence_error([other for other, key in enumerate(keys) if not store.check([key])], timeout_seconds)
-    digests = [value.decode() for value in store.multi_get(keys)]
-    if len(set(digests)) == 1:
-        return
+    own = digest(manifest)
+    store.set(f"rank/{rank}", own)
+    if store.add(f"votes/{own}", 1) == 1:
+        store.set(f"manifest/{own}", json.dumps(manifest))
+    # Every rank makes a few calls. Only one, and only if something is wrong, reads what each rank wrote.
+    if store.add("arrived", 1) == world_size:
+        store.set("verdict", "" if store.add(f"votes/{own}", 0) == world_size else _mismatch(store, world_size))
+
+    def decided() -> bool:
+        return store.check(["verdict"])
+
+    if not wait_until(decided, timeout_seconds, world_size):
+        if store.add("impatient", 1) == 1 and (absent := absent_ranks(store, "rank", range(world_size))):
+            store.set("verdict", str(absence_error(absent, timeout_seconds)))
+        if not wait_until(decided, _PARTING_SECONDS, world_size):
+            raise RankMismatchError(f"The ranks did not agree within {timeout_seconds:g} s: one has stopped.")
+    if verdict := store.get("verdict").decode():
+        # Whoever hosts the store must not exit before the others have read it.
+        store.add("read", 1)
+        with suppress(RuntimeError):  # the host has gone, so all had read it
+            wait_until(lambda: store.add("read", 0) >= store.add("arrived", 0), _PARTING_SECONDS, world_size)
+        raise RankMismatchError(verdict)
+
+
+def _mismatch(store: Store, world_size: int) -> str:
+    digests = [value.decode() for value in store.multi_get([f"rank/{rank}" for rank in range(world_size)])]
     manifests = {key: json.loads(store.get(f"manifest/{key}")) for key in set(digests)}
-    # Whoever hosts the store must not exit before the others have read it.
-    store.add("read", 1)
-    with suppress(RuntimeError):  # the host has gone, so all had read it
-        wait_until(lambda: store.add("read", 0) >= world_size, _PARTING_SECONDS)
-    raise RankMismatchError(describe_mismatch([manifests[key] for key in digests]))
+    return describe_mismatch([manifests[key] for key in digests])
+
+
+def absent_ranks(store: Store, folder: str, ranks: Iterable[int]) -> list[int]:
+    """Those that have not set their key `folder/RANK`."""
+    return [rank for rank in ranks if not store.check([f"{folder}/{rank}"])]
 
 
 def absence_error(absent: Sequence[int], timeout_seconds: float) -> RankMismatchError:
@@ -65,13 +85,15 @@ def describe_mismatch(manifests: Sequence[Mapping[str, Any]]) -> str:
     return "\n".join(["The ranks disagree:", *lines, "Start every node with the same command and packages."])
 
 
-def wait_until(done: Callable[[], bool], seconds: float) -> bool:
-    deadline, pause = time.monotonic() + seconds, _POLL_SECONDS
+def wait_until(done: Callable[[], bool], seconds: float, waiting_ranks: int = 1) -> bool:
+    """Poll until `done`, and return whether it came in time. The more ranks wait, the more seldom each asks."""
+    deadline, pause = time.monotonic() + seconds, max(_POLL_SECONDS, waiting_ranks / _MOST_POLLS_A_SECOND)
+    longest = max(1.0, pause)
     while not done():
         if time.monotonic() > deadline:
             return False
         time.sleep(pause)
-        pause = min(1.0, pause * 1.5)
+        pause = min(longest, pause * 1.5)
     return True
 
 

@@ -30,6 +30,7 @@ from yunmo_megatron.registry.manifest import build_manifest
 from yunmo_megatron.registry.optional import hide_broken
 from yunmo_megatron.training import hooks
 from yunmo_megatron.training.display import Display, patch_table
+from yunmo_megatron.training.environment import set_cuda_environment
 from yunmo_megatron.training.failures import describe_failure
 from yunmo_megatron.training.hooks.job import Job
 from yunmo_megatron.training.meeting import Meeting, rank, world_size
@@ -61,6 +62,7 @@ class LaunchOptions:
     allowed_changes: Sequence[str] = ()
     audit_interval: int | None = AUDIT_INTERVAL
     """Steps between comparisons of the weights' copies; None switches the whole audit off."""
+    stall_seconds: float | None = None
     callbacks: Callable[[Handle], list["Callback"]] = field(default=lambda handle: [])
     """More Megatron callbacks, made once the patches are in force."""
     finish: Callable[[Handle], str] | None = None
@@ -77,6 +79,7 @@ def train(plan: Plan, options: LaunchOptions) -> None:
     run = plan.describe(world_size())
     manifest = manifest_of(plan, tokenizer, "train") | {"layers": run.backend.name}
     metrics = MetricsFile(options.metrics) if options.metrics and rank() == 0 else None
+    set_cuda_environment(plan.flags, run.device, layout_is_known=True)
     with _rank_of_a_job(plan, options) as (meeting, display), ExitStack() as held:
         lock = take_folder(plan, meeting, held)
         start = agree_on_start(plan, [manifest], options.allowed_changes, meeting)
@@ -98,7 +101,7 @@ def train(plan: Plan, options: LaunchOptions) -> None:
             config, forward_step = configure(plan, lengths)
             monitor = Monitor(handle, display, metrics, Progress(display.say), forward_step, options.show_validation)
             monitor.progress.start_from(plan, start)
-            watchers = _watch(job, monitor, held)
+            watchers = _watch(job, monitor, held, meeting, options)
             guards = _guard(job, run, start, lock, options, display)
             job.manifest, job.callbacks = lambda: manifest, lambda: [*guards, *watchers, *options.callbacks(handle)]
             pretrain(config, forward_step, meeting.store)
@@ -112,6 +115,9 @@ def run_script(plan: Plan, options: LaunchOptions, script: Path, arguments: Sequ
         raise ConfigError(f"The script {script} does not exist.")
     warn_of_unchecked(plan.selection)
     metrics = MetricsFile(options.metrics) if options.metrics and rank() == 0 else None
+    typed = plan.flags | flags_of_script(arguments)
+    layout_is_known = world_size() == 1 or "tensor-model-parallel-size" in typed
+    set_cuda_environment(typed, plan.selection.device, layout_is_known=layout_is_known)
     with _rank_of_a_job(plan, options) as (meeting, display), ExitStack() as held:
         meeting.agree(build_manifest(plan.selection))
         sys.argv = [str(script), *to_argv(plan.flags), *arguments]
@@ -140,7 +146,7 @@ def run_script(plan: Plan, options: LaunchOptions, script: Path, arguments: Sequ
                 job.manifest, job.callbacks = lambda: manifest, lambda: [*guards, *watchers]
 
             monitor = Monitor(handle, display, metrics, Progress(display.say))
-            watchers = _watch(job, monitor, held)
+            watchers = _watch(job, monitor, held, meeting, options)
             job.on_flags, job.manifest, job.callbacks = begin, as_typed, lambda: [StepGuard(Start()), *watchers]
             try:
                 runpy.run_path(str(script), run_name="__main__")
@@ -153,15 +159,19 @@ def run_script(plan: Plan, options: LaunchOptions, script: Path, arguments: Sequ
                     show_fired(display, handle, lambda report: [report])
 
 
-def _watch(job: Job, monitor: "Monitor", held: ExitStack) -> list["Callback"]:
-    """Connect the monitor to the launcher's hooks, and return the Megatron callbacks that it needs."""
+def _watch(job: Job, monitor: "Monitor", held: ExitStack, meeting: Meeting, options: LaunchOptions) -> list["Callback"]:
+    """Connect the monitor to the launcher's hooks, and return the Megatron callbacks that watch the run."""
+    from yunmo_megatron.training.stalls import StallWatch
+
+    stalls = StallWatch(options.stall_seconds, meeting.store, monitor.display.fail)
+    held.callback(stalls.ended.set)
     job.progress, job.say, job.on_stop = monitor.progress, monitor.display.say, monitor.on_stop
     job.on_evaluated, job.on_routed = monitor.on_evaluated, monitor.count_routes
     job.on_skip.append(monitor.on_skip)
     job.after_step.append(lambda step: monitor.recorder.flush())
     job.before_save.append(monitor.progress.before_save)
     held.callback(monitor.recorder.flush)  # an error in an evaluation does not lose the step's record
-    return [monitor.progress, monitor]
+    return [monitor.progress, monitor, stalls]
 
 
 def _guard(
@@ -205,7 +215,6 @@ def _patched(plan: Plan, display: Display, run: Run | None = None) -> Iterator[t
 @contextmanager
 def _rank_of_a_job(plan: Plan, options: LaunchOptions) -> Iterator[tuple[Meeting, Display]]:
     """Meet the other ranks, and turn whatever ends the job into one message."""
-    _set_environment(plan)
     display, meeting = Display(rank(), notes_to_stderr=options.notes_to_stderr), Meeting()
     try:
         yield meeting, display
@@ -242,13 +251,3 @@ def _save_on_interrupt(plan: Plan, display: Display) -> None:
         signal.raise_signal(signal.SIGTERM)
 
     signal.signal(signal.SIGINT, interrupt)
-
-
-def _set_environment(plan: Plan) -> None:
-    """What has to be there before CUDA starts. A value that the user set stays."""
-    if plan.selection.device == "cpu":
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    # Megatron's tensor parallelism relies on kernels starting in order; its FSDP forbids that.
-    fsdp = any(flag in plan.flags or f"--{flag}" in sys.argv for flag in ("use-megatron-fsdp", "use-torch-fsdp2"))
-    if world_size() > 1 and not fsdp:
-        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")

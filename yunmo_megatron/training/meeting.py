@@ -1,14 +1,14 @@
 """The ranks of a job meet in torchrun's key-value store, before any process group exists."""
 
 import os
-import uuid
+import secrets
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from yunmo_megatron.errors import RankMismatchError
-from yunmo_megatron.registry.agreement import absence_error, agree, wait_until
+from yunmo_megatron.registry.agreement import absence_error, absent_ranks, agree, wait_until
 
 if TYPE_CHECKING:
     from torch.distributed import Store
@@ -28,6 +28,35 @@ def spans_nodes() -> bool:
     return world_size() > int(os.environ.get("LOCAL_WORLD_SIZE", world_size()))
 
 
+def join_attempt(store: "Store", own_rank: int, ranks: int, timeout_seconds: float) -> str:
+    """A name that all ranks of this attempt share, and no earlier attempt had. Rank 0 waits for all others.
+
+    The store may outlive a restart, and nodes count restarts differently. So rank 0 answers each rank's own fresh
+    token, which no stale key can do.
+    """
+    token = secrets.token_hex(8)
+    if own_rank > 0:
+        store.append("yunmo/hellos", f"{token} ")  # type: ignore[attr-defined]
+        if not wait_until(lambda: store.check([f"yunmo/welcome/{token}"]), timeout_seconds, ranks):
+            raise absence_error([0], timeout_seconds)
+        attempt = store.get(f"yunmo/welcome/{token}").decode()
+        store.set(f"{attempt}/here/{own_rank}", "")
+        store.add(f"{attempt}/here", 1)
+        return attempt
+    attempt, answered = f"yunmo/{token}", set[str]()
+    store.append("yunmo/hellos", " ")  # type: ignore[attr-defined]
+
+    def all_here() -> bool:
+        if new := set(store.get("yunmo/hellos").decode().split()) - answered:
+            store.multi_set([f"yunmo/welcome/{other}" for other in new], [attempt] * len(new))  # type: ignore[attr-defined]
+            answered.update(new)
+        return store.add(f"{attempt}/here", 0) >= ranks - 1
+
+    if not wait_until(all_here, timeout_seconds):
+        raise absence_error(absent_ranks(store, f"{attempt}/here", range(1, ranks)), timeout_seconds)
+    return attempt
+
+
 class Meeting:
     """This attempt's part of the store. Making one waits until every rank has arrived."""
 
@@ -45,34 +74,7 @@ class Meeting:
             raise RankMismatchError(
                 f"Rank {rank()} could not meet the other ranks: {error}. Start the job with torchrun."
             ) from None
-        self.store = dist.PrefixStore(self._attempt(store), store)
-
-    def _attempt(self, store: "Store") -> str:
-        """A name that all ranks of this attempt share, and no earlier attempt had.
-
-        The store may outlive a restart, and nodes count restarts differently. So rank 0 answers each rank's own
-        fresh token, which no stale key can do.
-        """
-        token = uuid.uuid4().hex
-        if rank() > 0:
-            store.set(f"yunmo/hello/{rank()}", token)
-            if not wait_until(lambda: store.check([f"yunmo/welcome/{token}"]), self.timeout_seconds):
-                raise absence_error([0], self.timeout_seconds)
-            attempt = store.get(f"yunmo/welcome/{token}").decode()
-            store.set(f"{attempt}/here/{rank()}", "")
-            return attempt
-        attempt, waiting = f"yunmo/{token}", list(range(1, world_size()))
-
-        def all_here() -> bool:
-            waiting[:] = [other for other in waiting if not store.check([f"{attempt}/here/{other}"])]
-            for key in (f"yunmo/hello/{other}" for other in waiting):
-                if store.check([key]):
-                    store.set(f"yunmo/welcome/{store.get(key).decode()}", attempt)
-            return not waiting
-
-        if not wait_until(all_here, self.timeout_seconds):
-            raise absence_error(waiting, self.timeout_seconds)
-        return attempt
+        self.store = dist.PrefixStore(join_attempt(store, rank(), world_size(), self.timeout_seconds), store)
 
     def agree(self, manifest: Mapping[str, Any]) -> None:
         import torch.distributed as dist

@@ -9,22 +9,27 @@ from yunmo_megatron.config.files import replace_text
 from yunmo_megatron.errors import ConfigError
 
 METRICS_FORMAT_VERSION = 1
+_START = '{"step": '
 
 
 def read_metrics(path: Path) -> list[dict[str, Any]]:
-    """The record of each step in a metrics file. A last line that a killed run left incomplete is ignored."""
+    """The record of each step in a metrics file. What a crash leaves is passed over: a cut line, or zero bytes."""
     try:
         raw = path.read_bytes()
     except OSError as error:
         raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
-    lines, records = raw.decode(json.detect_encoding(raw), errors="replace").split("\n"), []
+    lines, records = raw.decode(json.detect_encoding(raw), errors="replace").replace("\0", "").split("\n"), []
     for number, line in enumerate(lines, 1):
+        if line.startswith("{"):
+            line = line[max(0, line.rfind(_START)) :]  # a later run may have appended to a cut line
         try:
             record = json.loads(line) if line.strip() else None
             if record is not None and type(record["step"]) is not int:
                 raise TypeError
         except (ValueError, KeyError, TypeError, RecursionError):
-            if number == len(lines) and '{"step": '.startswith(line[:9]):
+            if _START.startswith(line[: len(_START)]) and not line.rstrip().endswith("}"):
+                continue
+            if number == len(lines) and line.startswith(_START):
                 break
             raise ConfigError(
                 f"{path}, line {number}: this is not a step's metrics. Name a file that --metrics wrote."

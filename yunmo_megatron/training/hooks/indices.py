@@ -1,6 +1,8 @@
 """Let every node build a dataset's indices for itself, and keep Megatron from passing over faults in the data."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,37 +12,63 @@ from yunmo_megatron.registry import Patch, Settings
 
 if TYPE_CHECKING:
     import numpy as np
+    from megatron.core.datasets.blended_dataset import BlendedDataset
     from megatron.core.datasets.gpt_dataset import GPTDataset
 
 patch = Patch("launcher-indices", order=1000)
 
 
-# Stock lets only rank 0 build a dataset's indices, and so needs a cache that all nodes share.
-_BUILD_INDICES = "megatron.core.datasets.gpt_dataset:GPTDataset._build_document_sample_shuffle_indices"
-patch.rewrite(
-    _BUILD_INDICES,
-    "not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0",
-    becomes="True",
-    name="build_indices_on_any_rank",
-)
+# Stock lets only rank 0 build the indices of a dataset or a blend, and so needs a cache that all nodes share.
+_DATASET = "megatron.core.datasets.gpt_dataset:GPTDataset._build_document_sample_shuffle_indices"
+_BLEND = "megatron.core.datasets.blended_dataset:BlendedDataset._build_indices"
+for _target in (_DATASET, _BLEND):
+    patch.rewrite(
+        _target,
+        "not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0",
+        becomes="True",
+        name="build_indices_on_any_rank",
+    )
 
 
-@patch.wrap(_BUILD_INDICES)
-def build_indices_one_rank_at_a_time(original: Callable[..., Any], settings: Settings, self: "GPTDataset") -> Any:
+@patch.wrap(_DATASET, name="build_indices_one_rank_at_a_time")
+def build_a_datasets_indices(original: Callable[..., Any], settings: Settings, self: "GPTDataset") -> Any:
+    kind, cache = type(self).__name__, self.config.path_to_cache
+    if not cache and not self.config.mock:
+        cache = f"{self.dataset.path_prefix}/cache/{kind}_indices"
+    return _cached(partial(original, self), cache, self.unique_description_hash, f"{kind}-{self.index_split.name}")
+
+
+@patch.wrap(_BLEND, name="build_indices_one_rank_at_a_time")
+def build_a_blends_indices(original: Callable[..., Any], settings: Settings, self: "BlendedDataset") -> Any:
+    kind, cache = f"{type(self).__name__}-{self.split.name}", self.config.path_to_cache
+    return _cached(partial(original, self), cache, self.unique_description_hash, kind)
+
+
+def _cached[T](load_or_build: Callable[[], T], folder: str | None, key: str, kind: str) -> T:
+    """A rank that finds the files whole takes no lock and writes nothing, so the cache may be read-only."""
     from filelock import FileLock
 
-    if not self.config.path_to_cache:
-        return original(self)
-    cache = Path(self.config.path_to_cache)
-    cache.mkdir(parents=True, exist_ok=True)
-    unfinished = cache / f"{self.unique_description_hash}.unfinished"
-    with FileLock(cache / ".lock"):
+    if not folder:
+        return load_or_build()
+    cache = Path(folder)
+    first_file, unfinished = cache / f"{key}-{kind}-description.txt", cache / f"{key}.unfinished"
+    if first_file.exists() and not unfinished.exists():  # in this order: the marker comes first and goes last
+        return load_or_build()
+    with ExitStack() as held:
+        try:
+            cache.mkdir(parents=True, exist_ok=True)
+            held.enter_context(FileLock(cache / f"{key}.lock"))
+        except OSError as error:
+            raise ConfigError(
+                f"{cache} has no indices for this run, and cannot be written: {error.strerror}. "
+                "Give a --data-cache-path that can."
+            ) from None
         if unfinished.exists():  # a rank was killed while it wrote them
-            for path in cache.glob(f"{self.unique_description_hash}-*"):
+            for path in cache.glob(f"{key}-*"):
                 path.unlink()
-        if not any(cache.glob(f"{self.unique_description_hash}-*")):
+        if not first_file.exists():
             unfinished.touch()
-        indices = original(self)
+        indices = load_or_build()
         unfinished.unlink(missing_ok=True)
     return indices
 

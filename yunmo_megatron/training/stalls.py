@@ -1,0 +1,113 @@
+"""The Megatron callback that ends a stalled job, and names the rank at fault, so that the launcher restarts it.
+
+Each rank watches its own progress from a thread. One that sees none for too long calls a roll in the store, and every
+rank that is still alive answers with a report.
+"""
+
+import json
+import math
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict
+from itertools import count
+
+import torch.distributed as dist
+from megatron.training import get_args
+from megatron.training.callbacks import Callback, CallbackContext
+
+from yunmo_megatron.registry.agreement import wait_until
+from yunmo_megatron.training.stall_reports import Report, judge, report_on_this_rank
+
+_SHARE_OF_TIMEOUT, _TIMES_LONGEST_STEP = 0.75, 5
+_PARTING_SECONDS = 2
+
+
+class StallWatch(Callback):
+    """It watches from the end of the first step, which compiles, to the end of training.
+
+    Args:
+        seconds: `--stall-seconds`. With None it acts shortly before a collective would time out, unless steps are slow.
+        store: This attempt's store.
+        show: Prints the verdict, just before the process ends.
+    """
+
+    def __init__(self, seconds: float | None, store: dist.Store, show: Callable[[str], None]) -> None:
+        self.given, self.store, self.show = seconds, store, show
+        self.step, self.longest_step, self.deadline = 0, 0.0, math.inf
+        self.progressed_at = self.store_answered_at = time.monotonic()
+        self.ended = threading.Event()
+
+    def on_train_start(self, context: CallbackContext) -> None:
+        self.rank, self.ranks = dist.get_rank(), dist.get_world_size()
+        self.seconds = self.given or _SHARE_OF_TIMEOUT * 60 * get_args().distributed_timeout_minutes
+        self.pause = max(0.5, self.seconds / 20)
+        self.answer_seconds = 2 * self.pause + 5
+        self.progressed_at = time.monotonic()
+        if self.given or self.ranks > 1:
+            # A connection of its own, since the main thread may be waiting on the shared one.
+            self.store = dist.PrefixStore("stall", self.store.clone())  # type: ignore[attr-defined]
+            self.store.set(f"host/{self.rank}", socket.gethostname())
+            for task in (self._take_part_in_rolls, self._watch_the_store):
+                threading.Thread(target=task, name="yunmo-stall-watch", daemon=True).start()
+
+    def on_train_step_end(self, context: CallbackContext) -> None:
+        self.step, now = context.train_state.iteration + 1, time.monotonic()
+        self.longest_step, self.progressed_at = max(self.longest_step, now - self.progressed_at), now
+        self._allow_more_time()
+
+    def on_eval_step_end(self, context: CallbackContext) -> None:
+        self.progressed_at = time.monotonic()
+        self._allow_more_time()
+
+    def on_checkpoint_saved(self, context: CallbackContext) -> None:
+        self.on_eval_step_end(context)
+
+    def on_train_end(self, context: CallbackContext) -> None:
+        self.ended.set()
+
+    def _allow_more_time(self) -> None:
+        self.deadline = time.monotonic() + (self.given or max(self.seconds, _TIMES_LONGEST_STEP * self.longest_step))
+
+    def _take_part_in_rolls(self) -> None:
+        with suppress(RuntimeError, ValueError):  # the store or the process group has gone: the job is ending
+            for roll in count():
+                while time.monotonic() < self.deadline and not self.store.check([f"{roll}/answers"]):
+                    self.store_answered_at = time.monotonic()
+                    if self.ended.wait(self.pause):
+                        return
+                self.store.set(f"{roll}/{self.rank}", json.dumps(asdict(report_on_this_rank())))
+                if judges := self.store.add(f"{roll}/answers", 1) == 1:
+                    self.store.set(f"{roll}/verdict", self._verdict(roll))
+                if verdict := self.store.get(f"{roll}/verdict").decode():
+                    self._end_the_job(verdict, speaks=judges)
+                self._allow_more_time()
+
+    def _verdict(self, roll: int) -> str:
+        store, progressed_at = self.store, self.progressed_at
+        wait_until(lambda: store.add(f"{roll}/answers", 0) == self.ranks, self.answer_seconds)
+        answered = [rank for rank in range(self.ranks) if store.check([f"{roll}/{rank}"])]
+        reports = {rank: Report(**json.loads(store.get(f"{roll}/{rank}"))) for rank in answered}
+        if self.progressed_at != progressed_at or self.ended.is_set():
+            return ""
+        return judge(reports, self.ranks, lambda rank: store.get(f"host/{rank}").decode())
+
+    def _watch_the_store(self) -> None:
+        """A store whose host has stopped keeps the other thread waiting."""
+        while not self.ended.wait(self.pause):
+            if time.monotonic() > max(self.deadline, self.store_answered_at) + 2 * self.answer_seconds:
+                self._end_the_job(
+                    f"Rank 0 on {os.environ.get('MASTER_ADDR')} has stopped, or {socket.gethostname()} is cut off from "
+                    "it: the store there does not answer.",
+                    speaks=int(os.environ.get("LOCAL_RANK", 0)) <= 1,
+                )
+
+    def _end_the_job(self, verdict: str, *, speaks: bool) -> None:
+        if speaks:
+            waited = time.monotonic() - self.progressed_at
+            self.show(f"error: The job has made no progress for {waited:.0f} s, since step {self.step}. {verdict}")
+        time.sleep(_PARTING_SECONDS)  # the launcher ends all ranks once one exits, and the store may end with this one
+        os._exit(1)  # the main thread may never return from its collective
