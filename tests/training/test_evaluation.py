@@ -2,7 +2,9 @@
 
 import json
 import math
+import os
 import shutil
+import signal
 from itertools import islice, pairwise
 from pathlib import Path
 from types import SimpleNamespace
@@ -138,6 +140,24 @@ def test_sets_that_are_read_in_part_each_go_on_as_one_alone_would_through_a_rest
     found, expected = ({step: sets["wiki"] for step, sets in validations(own).items()} for own in (run, alone))
     assert found == pytest.approx(expected, abs=1e-5) and len(set(found.values())) == 3
     assert all(list(sets) == ["wiki", "code"] for sets in validations(run).values())
+
+
+def die_in_an_evaluation():
+    def die(module, inputs):
+        if not module.training:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    torch.nn.modules.module.register_module_forward_pre_hook(die)
+
+
+@pytest.mark.parametrize(("interval", "left"), [(2, [1]), (9, [1, 2])], ids=["before-the-save", "after-it"])
+def test_a_kill_during_an_evaluation_leaves_what_the_restart_completes(llama, tmp_path, interval, left):
+    flags = f"{llama.flags} {llama.apart} --multiple-validation-sets --full-validation --eval-interval {interval}"
+    flags, metrics = f"{flags} --save {tmp_path}/run --save-interval 1", tmp_path / "metrics"
+    killed = train(flags, metrics=metrics, prepare=die_in_an_evaluation, succeeds=False)
+    assert [record["step"] for record in killed.records] == left and not validations(killed)
+    run = train(flags, metrics=metrics)
+    assert len(run.losses) == 2 and all(run.losses) and validations(run) == {2: pytest.approx(llama.losses(), abs=1e-5)}
 
 
 def test_the_held_out_share_of_each_dataset_of_a_blend(llama, tmp_path):

@@ -9,6 +9,8 @@ from yunmo_megatron.checkpoints.resume import Start
 from yunmo_megatron.config.recipe import OWN_TO_A_STAGE
 from yunmo_megatron.config.stages import stage_layers
 from yunmo_megatron.errors import ConfigError
+from yunmo_megatron.planning.blends import SHARED, blends
+from yunmo_megatron.planning.dataset import fingerprints
 from yunmo_megatron.planning.flags import default_of
 from yunmo_megatron.planning.plan import Plan
 from yunmo_megatron.planning.review import bears_on
@@ -91,6 +93,7 @@ def stage_of(plan: Plan, start: Start) -> tuple[Stage, bool]:
     if not begins_a_stage(plan, start):
         return recorded, False
     same_data = bool(manifest) and _sampling(manifest["megatron"]) == _sampling(plan.flags)
+    same_data = same_data and _same_contents(plan, manifest.get("datasets", {}))
     stage = Stage(
         name=stage_layers(plan.layers)[0].stage,
         steps_before=start.step,
@@ -98,6 +101,13 @@ def stage_of(plan: Plan, start: Start) -> tuple[Stage, bool]:
         shuffles=recorded.shuffles + (not same_data),
     )
     return stage, same_data
+
+
+def _same_contents(plan: Plan, before: Mapping[str, str]) -> bool:
+    """A dataset may have been prepared again at its path, and a blend file may name others by now."""
+    listed, now = blends(plan.final_flags), fingerprints(plan)
+    paths = [str(prefix.absolute()) for prefix in listed.get("train", listed.get(SHARED, ()))]
+    return not before or all(now[path] in before.values() for path in paths if path in now)
 
 
 def _sampling(flags: Mapping[str, Any]) -> list[object]:
