@@ -37,7 +37,8 @@ class StallWatch(Callback):
 
     def __init__(self, seconds: float | None, store: dist.Store, show: Callable[[str], None]) -> None:
         self.given, self.store, self.show = seconds, store, show
-        self.step, self.longest_step, self.deadline = 0, 0.0, math.inf
+        self.step, self.longest_step = 0, 0.0
+        self.seconds = self.deadline = math.inf  # a run that only evaluates is never watched
         self.progressed_at = self.store_answered_at = time.monotonic()
         self.ended = threading.Event()
 
