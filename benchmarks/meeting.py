@@ -4,7 +4,6 @@ Each rank is a thread that makes a real rank's calls. The threads share a few co
 time is that of all ranks' calls together.
 """
 
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -21,21 +20,19 @@ MANIFEST = {"megatron": {f"flag-{index}": index for index in range(100)}}
 def seconds_to_meet(world: int) -> float:
     server = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     clients = [dist.TCPStore("127.0.0.1", server.port) for _ in range(_CONNECTIONS)]
-    began: list[float] = []
-    ready = threading.Barrier(world, lambda: began.append(time.perf_counter()))
 
     def start(rank: int) -> None:
         store = clients[rank % _CONNECTIONS]
-        ready.wait()
         attempt = dist.PrefixStore(join_attempt(store, rank, world, _TIMEOUT_SECONDS), store)
         if rank == 0:
             attempt.set("folder", "")
         agree(attempt, rank, world, MANIFEST, _TIMEOUT_SECONDS)
         attempt.get("folder")
 
+    began = time.perf_counter()
     with ThreadPoolExecutor(world) as pool:
         list(pool.map(start, range(world)))
-    return time.perf_counter() - began[0]
+    return time.perf_counter() - began
 
 
 if __name__ == "__main__":
