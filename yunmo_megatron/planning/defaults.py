@@ -1,12 +1,11 @@
 """The Megatron flags that `train` sets where the user has not."""
 
-import re
-
 from yunmo_megatron.errors import ConfigError
 from yunmo_megatron.planning.batch_sizes import schedule_flags
 from yunmo_megatron.planning.dataset import check_data
 from yunmo_megatron.planning.flags import Flags, default_of
 from yunmo_megatron.planning.plan import Plan
+from yunmo_megatron.planning.splits import split_shares
 
 
 def require_a_device(plan: Plan) -> None:
@@ -54,6 +53,5 @@ def default_flags(flags: Flags) -> Flags:
 
 def _asks_for_evaluation(flags: Flags) -> bool:
     """Whether the flags say when to evaluate and on what, and leave only the number of batches to Megatron."""
-    shares = [float(share) for share in re.findall(r"[0-9]*\.?[0-9]+", flags.get("split", ""))]
-    has_data = any(shares[1:2]) or "valid-data-path" in flags
+    has_data = any(split_shares(flags)[1:2]) or "valid-data-path" in flags
     return has_data and ("eval-interval" in flags or "skip-train" in flags) and "full-validation" not in flags

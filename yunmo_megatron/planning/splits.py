@@ -15,6 +15,11 @@ Span = tuple[float, float] | None
 """The part of a dataset that a split has, as fractions of its documents; None if it has no share."""
 
 
+def split_shares(flags: Flags) -> list[float]:
+    """The numbers in `--split`, for training, validation and test; none without the flag."""
+    return [float(share) for share in re.findall(r"[0-9]*\.?[0-9]+", flags.get("split", ""))]
+
+
 def split_documents(spans: Sequence[Span], documents: int, read: Sequence[bool]) -> list[int]:
     """Each split's number of documents: Megatron's, except that one that is `read` gets one from the largest."""
     counts = [round(span[1] * documents) - round(span[0] * documents) if span else 0 for span in spans]
@@ -44,7 +49,7 @@ def check_splits(flags: Flags, blends: Mapping[str, Sequence[Path]]) -> list[str
         check_set_names(names, len(sets) if apart else 1, apart=apart)
     if "split" not in flags or "train" in blends:
         return []
-    shares = [float(share) for share in re.findall(r"[0-9]*\.?[0-9]+", flags["split"])]
+    shares = split_shares(flags)
     if not (len(shares) <= 3 and any(shares)):
         raise ConfigError(f"--split takes the shares of training, validation and test, as in 98,2,0: {flags['split']}")
     edges = [0.0, *accumulate(share / sum(shares) for share in [*shares, 0, 0][:3])]

@@ -66,7 +66,7 @@ def absent_ranks(store: Store, folder: str, ranks: Iterable[int]) -> list[int]:
 
 def absence_error(absent: Sequence[int], timeout_seconds: float) -> RankMismatchError:
     return RankMismatchError(
-        f"{_ranks(absent).capitalize()} did not start within {timeout_seconds:g} s. Look at the output there; "
+        f"{ranks_in_words(absent).capitalize()} did not start within {timeout_seconds:g} s. Look at the output there; "
         "if start-up is just slow, raise YUNMO_MEET_TIMEOUT_SECONDS."
     )
 
@@ -76,9 +76,11 @@ def describe_mismatch(manifests: Sequence[Mapping[str, Any]]) -> str:
     digests = [digest(manifest) for manifest in manifests]
     groups = [[rank for rank, sent in enumerate(digests) if sent == key] for key, _ in Counter(digests).most_common()]
     if failed := [ranks for ranks in groups if "error" in manifests[ranks[0]]]:
-        return "\n".join(f"{_ranks(r).capitalize()} could not start: {manifests[r[0]]['error']}" for r in failed)
+        return "\n".join(
+            f"{ranks_in_words(r).capitalize()} could not start: {manifests[r[0]]['error']}" for r in failed
+        )
     lines = [
-        f"  - {key}: {theirs} on {_ranks(ranks)}, but {usual} on {_ranks(groups[0])}"
+        f"  - {key}: {theirs} on {ranks_in_words(ranks)}, but {usual} on {ranks_in_words(groups[0])}"
         for ranks in groups[1:]
         for key, (usual, theirs) in differences(manifests[groups[0][0]], manifests[ranks[0]]).items()
     ]
@@ -97,6 +99,7 @@ def wait_until(done: Callable[[], bool], seconds: float, waiting_ranks: int = 1)
     return True
 
 
-def _ranks(ranks: Sequence[int]) -> str:
+def ranks_in_words(ranks: Sequence[int]) -> str:
+    """As in "ranks 0, 2, 3", for a message. Past the first eight it gives only their number."""
     shown = ", ".join(map(str, ranks[:8])) + (f" and {len(ranks) - 8} more" if len(ranks) > 8 else "")
     return f"rank {shown}" if len(ranks) == 1 else f"ranks {shown}"

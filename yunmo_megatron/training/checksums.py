@@ -8,6 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from yunmo_megatron.registry.agreement import ranks_in_words
+
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _COLUMNS = 256
 
@@ -51,10 +53,5 @@ def odd_ones_out(checksums: Iterable[tuple[int, int]]) -> str | None:
     for rank, value in checksums:
         sides[value].append(rank)
     most, *others = sorted(sides.values(), key=len, reverse=True)
-    return f"{_ranks([rank for side in others for rank in side])} against {_ranks(most)}" if others else None
-
-
-def _ranks(ranks: Sequence[int]) -> str:
-    ranks = sorted(set(ranks))
-    more = f" and {len(ranks) - 8} more" * (len(ranks) > 8)
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:8]))}{more}"
+    odd = sorted({rank for side in others for rank in side})
+    return f"{ranks_in_words(odd)} against {ranks_in_words(sorted(set(most)))}" if odd else None
