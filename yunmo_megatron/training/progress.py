@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import asdict
+from itertools import islice
 from typing import Any
 
 from megatron.core import num_microbatches_calculator as batch_sizes
@@ -13,15 +14,8 @@ from megatron.training.global_vars import get_run_config, get_train_state
 from yunmo_megatron.checkpoints.resume import Start
 from yunmo_megatron.planning.plan import Plan
 from yunmo_megatron.training.firing import from_all_ranks
+from yunmo_megatron.training.schedule import BatchSchedule
 from yunmo_megatron.training.stages import Stage, begins_a_stage, stage_of
-
-
-def batch_size_at(consumed_samples: int) -> int:
-    """The global batch size of the step that follows this many samples."""
-    batch_sizes.update_num_microbatches(consumed_samples, consistency_check=False)
-    size = batch_sizes.get_current_running_global_batch_size()
-    batch_sizes.update_num_microbatches(get_train_state().consumed_train_samples, consistency_check=False)
-    return size
 
 
 def learning_rate(param_groups: list[dict[str, Any]]) -> float:
@@ -56,9 +50,8 @@ class Progress(Callback):
         train.train_iters = train.train_iters and steps + self.stage.steps_before
         self.last_step, self.planned_samples = steps + self.stage.steps_before, steps * train.global_batch_size
         if train.step_batch_size_schedule:
-            self.planned_samples = 0
-            for _ in range(steps):
-                self.planned_samples += batch_size_at(self.planned_samples)
+            counts = BatchSchedule(train.step_batch_size_schedule, get_args().seq_length).consumed_samples()
+            self.planned_samples = next(islice(counts, steps, None))
 
     def _begin_stage(self, scheduler: OptimizerParamScheduler) -> None:
         state, stage = get_train_state(), self.stage

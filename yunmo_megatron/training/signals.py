@@ -1,4 +1,4 @@
-"""Saying so when SIGTERM ends a run that does not listen for it."""
+"""Ctrl-C saves as SIGTERM does; and a run that does not listen for SIGTERM says that it ended so."""
 
 import os
 import signal
@@ -36,3 +36,24 @@ def announce_sigterm(announce: Callable[[], None]) -> Iterator[None]:
         signal.signal(signal.SIGTERM, handler)
         signal.set_wakeup_fd(wakeup)
         os.close(writer)
+
+
+def save_on_interrupt(announce: Callable[[], None], *, saves: bool) -> None:
+    """The first Ctrl-C does what SIGTERM does, once Megatron listens for that. A second one stops at once.
+
+    Args:
+        announce: Called just before the run stops without saving.
+    """
+    process, asked = os.getpid(), False
+
+    def interrupt(*_: object) -> None:
+        nonlocal asked
+        if os.getpid() != process:  # a data loader's worker has to outlast the save
+            return
+        if asked or not saves or not callable(signal.getsignal(signal.SIGTERM)):
+            announce()
+            raise KeyboardInterrupt
+        asked = True
+        signal.raise_signal(signal.SIGTERM)
+
+    signal.signal(signal.SIGINT, interrupt)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from yunmo_megatron.errors import ConfigError
 from yunmo_megatron.registry import Patch, Settings
 from yunmo_megatron.training.hooks.job import Job
+from yunmo_megatron.training.schedule import BatchSchedule
 
 if TYPE_CHECKING:
     from megatron.training.config import TrainingConfig, ValidationConfig
@@ -133,13 +134,16 @@ def say_why_the_loop_ends(original: Callable[..., bool], settings: Settings, *ar
 
 
 def _data_has_run_out(supply: _Supply) -> bool:
-    from megatron.training.global_vars import get_run_config, get_train_state
+    from megatron.core.num_microbatches_calculator import get_current_running_global_batch_size
+    from megatron.training.global_vars import get_args, get_run_config, get_train_state
 
-    from yunmo_megatron.training.progress import batch_size_at
-
-    state = get_train_state()
-    goes_on, consumed = state.iteration < get_run_config().train.train_iters, state.consumed_train_samples
-    return goes_on and 0 < supply.samples < consumed + batch_size_at(consumed)
+    state, train = get_train_state(), get_run_config().train
+    if not supply.samples or state.iteration >= train.train_iters:
+        return False
+    consumed, size = state.consumed_train_samples, get_current_running_global_batch_size()
+    if train.step_batch_size_schedule:
+        size = BatchSchedule(train.step_batch_size_schedule, get_args().seq_length).size_after(consumed)
+    return supply.samples < consumed + size
 
 
 def _reason(train: TrainingConfig) -> str:
