@@ -37,7 +37,7 @@ class Job:
 
 
 def run_jobs(jobs: Sequence[Job], together: bool = False) -> Iterator[Result]:
-    """One after the other, while the next two do their imports; or all at once, where time is not measured."""
+    """One after the other, while the next two get as far as building their model; or all at once, if not timed."""
     environment = _ENVIRONMENT | dict(os.environ)
     with tempfile.TemporaryDirectory() as name:
 
@@ -84,8 +84,7 @@ def _main(job: Job, folder: Path) -> None:
 
     sys.modules.update(dict.fromkeys(LIBRARIES if job.hide_libraries else ()))
     trainer = import_module(f"benchmarks.{job.trainer}_job")
-    sys.stdin.read()
-    ends, tokens, extras = trainer.run(job, folder)
+    ends, tokens, extras = trainer.run(job, folder, sys.stdin.read)
     seconds = [stop - start for start, stop in pairwise(ends)]
     result = {
         "trainer": job.name,

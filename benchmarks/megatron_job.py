@@ -4,11 +4,11 @@ import shlex
 import statistics
 import time
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import megatron.training.training  # noqa: F401  (slow, so done while the job waits its turn)
 import torch
 from megatron.training import get_args
 from megatron.training.callbacks import Callback, CallbackContext
@@ -26,9 +26,12 @@ from yunmo_megatron.training.metrics import read_metrics
 class Clock(Callback):
     """A step lasts from the end of the one before to its own, so that logging and data loading count."""
 
-    def __init__(self, job: Job) -> None:
-        self.job, self.ends, self.optimizer_ms = job, list[float](), list[float]()
+    def __init__(self, job: Job, wait_for_turn: Callable[[], object]) -> None:
+        self.job, self.wait_for_turn, self.ends, self.optimizer_ms = job, wait_for_turn, list[float](), list[float]()
         self.kernel_ms: Counter[str] = Counter()
+
+    def on_setup_start(self, context: CallbackContext) -> None:
+        self.wait_for_turn()
 
     def on_train_start(self, context: CallbackContext) -> None:
         step = context.optimizer.step
@@ -78,8 +81,8 @@ class PeerCheck(Callback):
         assert set(self.handle.report()) <= {"compat", "kernel-presets", "attention-init"}
 
 
-def run(job: Job, folder: Path) -> tuple[list[float], int, Result]:
-    steps, clock = job.warm_up + job.steps + job.profile, Clock(job)
+def run(job: Job, folder: Path, wait_for_turn: Callable[[], object]) -> tuple[list[float], int, Result]:
+    steps, clock = job.warm_up + job.steps + job.profile, Clock(job, wait_for_turn)
     own = f"--train-iters {steps} --metrics {folder}/metrics --log-dir {folder}"
     args = parse_command_line(["train", *shlex.split(f"{own} {job.arguments}")])
     plan = training_plan(recipe_layers(args))

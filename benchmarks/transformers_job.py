@@ -1,6 +1,7 @@
 """A job on transformers + Liger: `dense-1b` in pure bf16, with fused AdamW and `Trainer`'s gradient clipping."""
 
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -23,8 +24,9 @@ CONFIG = LlamaConfig(
 )
 
 
-def run(job: Job, folder: Path) -> tuple[list[float], int, Result]:
+def run(job: Job, folder: Path, wait_for_turn: Callable[[], object]) -> tuple[list[float], int, Result]:
     apply_liger_kernel_to_llama()
+    wait_for_turn()
     with torch.device("cuda"):
         model = AutoModelForCausalLM.from_config(CONFIG, dtype=torch.bfloat16, attn_implementation="sdpa").train()
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-4, betas=(0.9, 0.95), weight_decay=0.1, fused=True)
