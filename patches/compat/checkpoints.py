@@ -18,11 +18,14 @@ _REORDER = "reorder_optimizer_buffers"
 changes.uses(f"{_DISTRIBUTED}._compute_per_buffer_param_layout", "params", "bucket_size", "ddp_config")
 
 
-@changes.before("megatron.core.dist_checkpointing.serialization:load", "sharded_state_dict", "checkpoint_dir")
+@changes.before("megatron.core.dist_checkpointing.serialization:load", "sharded_state_dict", "checkpoint_dir", "strict")
 def fit_keys_to_checkpoint(arguments: dict[str, Any], settings: Settings) -> None:
+    from megatron.core.dist_checkpointing.validation import StrictHandling, parse_strict_flag
+
     from yunmo_patches.mcore.checkpoints.keys import fit_keys
 
-    fit_keys(arguments["sharded_state_dict"], arguments["checkpoint_dir"])
+    reads_all = parse_strict_flag(arguments["strict"]) == StrictHandling.RAISE_ALL
+    fit_keys(arguments["sharded_state_dict"], arguments["checkpoint_dir"], reads_all=reads_all)
 
 
 @changes.after("megatron.core.optimizer.optimizer:MegatronOptimizer.__init__")

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from argparse import Namespace
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from yunmo_megatron import Changes, ConfigError, Settings
+from yunmo_megatron.checkpoints.files import SAVING
 
 if TYPE_CHECKING:
     from megatron.core.optimizer import MegatronOptimizer
@@ -72,6 +74,43 @@ def refuse_unfit_optimizer_state(
     ]
     if changed:
         raise flat_buffers_error(", ".join(changed))
+
+
+# Groups are matched by their rates. Two that have the same, as when --lr equals --decoupled-lr, would share one dict.
+changes.rewrite(
+    "megatron.core.optimizer.optimizer:MegatronOptimizer._filter_and_reorder_param_groups",
+    "group = loaded_groups_map[key]",
+    becomes="group = dict(loaded_groups_map[key])",
+    proof=False,
+    name="load_groups_with_equal_rates",
+)
+
+
+@changes.before(
+    "megatron.core.dist_checkpointing.strategies.torch:_get_filesystem_reader", "cache_metadata", proof=False
+)
+def read_metadata_without_a_cache(arguments: dict[str, Any], settings: Settings) -> None:
+    """Under `--ckpt-assume-constant-structure`, stock saves without nvidia-resiliency-ext, and loads only with it."""
+    if arguments["cache_metadata"] and find_spec("nvidia_resiliency_ext") is None:
+        arguments["cache_metadata"] = False
+
+
+# --verify-integrity lists every file in the folder, also the marker that the launcher keeps there during a save.
+_VALIDATION, _MARKER = "megatron.core.dist_checkpointing.validation", "verify_without_the_marker"
+changes.rewrite(
+    f"{_VALIDATION}:save_integrity_manifest",
+    "entry.name != INTEGRITY_FNAME",
+    becomes=f"entry.name not in (INTEGRITY_FNAME, {SAVING!r})",
+    proof=False,
+    name=_MARKER,
+)
+changes.rewrite(  # checkpoints of the first release list it
+    f"{_VALIDATION}:_verify_integrity_manifest_impl",
+    "mismatches = []",
+    before=f"manifest.pop({SAVING!r}, None)",
+    proof=False,
+    name=_MARKER,
+)
 
 
 @changes.after("megatron.core.optimizer.optimizer:MegatronOptimizer.__init__", proof=False)

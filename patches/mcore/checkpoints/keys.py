@@ -17,14 +17,18 @@ FUSED_NORMS = (
 """A norm's name as a module of its own, and its name inside the linear layer that Transformer Engine fuses it with."""
 
 
-def fit_keys(request: dict[str, Any], checkpoint: str | Path) -> None:
-    """Edit, in place, the sharded state dict that says what to load from `checkpoint`."""
+def fit_keys(request: dict[str, Any], checkpoint: str | Path, *, reads_all: bool = False) -> None:
+    """Edit, in place, the sharded state dict that says what to load from `checkpoint`.
+
+    Args:
+        reads_all: Ask also for extra states that no layer uses, since the load fails on a key that is left over.
+    """
     stored = load_sharded_metadata(str(checkpoint))
 
     def fit(value: object) -> object:
         # Transformer Engine gives every module an extra state. It holds FP8's scaling history, or nothing.
         if isinstance(value, ShardedObject) and value.key.endswith("_extra_state"):
-            unused = value.data is None or value.unique_key not in stored
+            unused = (value.data is None and not reads_all) or value.unique_key not in stored
             return LocalNonpersistentObject(value.data) if unused else value
         if isinstance(value, ShardedTensor) and value.key not in stored:
             for pair in FUSED_NORMS:
