@@ -43,6 +43,58 @@ def test_mindspeeds_flags_and_older_ones_are_mapped(plan):
     assert sum("is not needed" in note for note in answer["notes"]) == 7
 
 
+def test_mindspeed_llms_experts_are_mapped(plan):
+    experts = "--num-experts 4 --moe-intermediate-size 48 --n-shared-experts 2 --norm-topk-prob --moe-layer-freq -1"
+    flags = f"{BARE} --num-layers 3 {experts} --handler-name GeneralPretrainHandler --no-shared-storage"
+    flags += " --spec mindspeed_llm.tasks.models.spec.qwen3_spec layer_spec"
+    given = plan(f"{flags} --first-k-dense-replace 1")["megatron"]
+    assert (given["moe-layer-freq"], given["moe-shared-expert-intermediate-size"]) == ("[0]*1+[1]*2", 96)
+    assert not {"moe-layer-freq", "spec"} & plan(f"{flags} --first-k-dense-replace -1")["megatron"].keys()
+    said = plan(f"{flags} --first-k-dense-replace 1 --moe-layer-freq 2 --moe-router-pre-softmax --handler-name Alpaca")
+    assert said.count("has no exact equivalent") == 3
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--lr-warmup-iters 9", "less than --train-iters 9"),
+        ("--lr-warmup-iters 5 --lr-decay-iters 4", "less than --lr-decay-iters 4"),
+        ("--lr-decay-iters 0", "at least 1"),
+        ("--lr-warmup-fraction 1", "less than 1"),
+        ("--lr-warmup-init 1", "is above --lr"),
+        ("--train-samples 3 --global-batch-size 4", "less than one global batch"),
+        ("--train-samples 30 --lr-warmup-samples 30", "less than --train-samples 30"),
+        ("--train-samples 30 --lr-decay-iters 3", "does not work together"),
+        ("--global-batch-size 4 --eval-micro-batch-size 3", "The evaluation's batch of 4"),
+        ("--use-distributed-optimizer --num-distributed-optimizer-instances 2", "must divide"),
+        ("--spec nowhere.specs layer_spec", "needs the package nowhere"),
+        ("--spec local", "a module and the name"),
+        ("--dist-ckpt-strictness return_all", "Use log_all"),
+    ],
+)
+def test_plan_refuses_what_megatron_would_fail_on(plan, flags, message):
+    bare = BARE.replace("--train-iters 9", "") if "--train-samples" in flags else BARE
+    assert message in plan(f"{bare} {flags}")
+
+
+def test_data_flags_that_megatron_would_ignore_or_misread_are_refused(plan, tmp_path, short_documents):
+    bare, data = BARE.replace("--mock-data", ""), short_documents
+    (tmp_path / "blend").write_text(str(data))
+    (tmp_path / "splits").write_text(json.dumps({"train": str(data), "valid": str(data), "test": None}))
+    for flags, message in {
+        f"--data-args-path {tmp_path}/blend --valid-data-path {data}": "does not work together",
+        f"--per-split-data-args-path {tmp_path}/splits --data-path {data}": "does not work together",
+        f"--train-data-path {data} --split 98,2,0": "does not work together",
+        f"--valid-data-path {data} --eval-iters 1": "Add --train-data-path",
+        f"--data-path '{f'0.5 {data} ' * 200}'": "as one word",
+        f"--data-path {data},{data}": "as one word",
+    }.items():
+        assert message in plan(f"{bare} {flags}")
+    assert (
+        plan(f"{bare} --per-split-data-args-path {tmp_path}/splits --eval-interval 5")["megatron"]["eval-iters"] == 100
+    )
+
+
 def test_each_new_name_is_a_flag_of_megatrons():
     names = [meaning for meaning in MEANINGS.values() if isinstance(meaning, str)]
     names += [flag for meaning in MEANINGS.values() if isinstance(meaning, dict) for flag in meaning]

@@ -206,6 +206,15 @@ def test_eval_of_a_hybrid_with_experts_at_another_layout_is_the_runs_validation(
     assert expected[1] != pytest.approx(expected[2], abs=1e-4)
 
 
+def test_eval_of_one_step_in_the_older_format_is_the_validation_of_a_run_that_only_evaluates(tmp_path):
+    write_dataset(["a few words " * 9], tmp_path / "text", ByteTokenizer())
+    model = "--recipe tiny-dense --num-layers 1 --seq-length 32 --ckpt-format torch --train-iters 1"
+    train(f"{model} --save {tmp_path}/run")
+    alone = train(f"{model} --load {tmp_path}/run --skip-train --valid-data-path {tmp_path}/text --full-validation")
+    loss = losses_of(evaluate(f"{tmp_path}/run/iter_0000001 --data-path {tmp_path}/text"))["text"]
+    assert f"{loss:.4f} on text" in alone.output
+
+
 def test_eval_opens_a_released_checkpoint_and_one_without_a_manifest(llama, tmp_path):
     released = FIXTURES / "manifest-v1"
     statuses, table = yunmo(f"eval {released}/checkpoint --data-path {llama.sets} --log-dir {tmp_path}")
@@ -223,6 +232,7 @@ def test_eval_opens_a_released_checkpoint_and_one_without_a_manifest(llama, tmp_
         ("{checkpoint}", "--data-path PREFIX"),
         ("{checkpoint}/nothing --data-path {sets}", "holds no checkpoint"),
         ("{checkpoint} --data-path {sets} --save elsewhere", "Drop --save"),
+        ("{checkpoint} --data-path {sets} --eval-iters 0", "would read nothing"),
         ("{checkpoint} --data-path {sets} --recipe tiny", "Drop --recipe"),
         ("{checkpoint} --data-path {sets} --rotary-base 77", "--allow-change rotary-base"),
     ],

@@ -148,3 +148,29 @@ def test_a_split_without_tokens_does_not_hang(tmp_path):
     data = write_ids(tmp_path / "two", np.ones(300, np.int32), [300, 0])
     run = train(f"{D} {data} --eval-iters 1 --split 50,50", succeeds=False)
     assert run.statuses == [2] and "valid split" in run.output
+
+
+def test_indices_in_a_given_cache_are_not_used_for_a_dataset_that_was_prepared_again(tmp_path):
+    command = f"{D} --data-path {cut_text(tmp_path, [400])} --data-cache-path {tmp_path}/"
+    train(f"{command}cache")
+    cut_text(tmp_path, [50, 70])
+    assert train(f"{command}cache").losses == train(f"{command}empty").losses
+
+
+def test_an_edited_blend_file_is_named(tmp_path, short_documents, uneven_documents):
+    command = f"{D} --data-args-path {tmp_path}/blend --save {tmp_path}/run --exit-interval 1"
+    for text in ("1 {} 2 {}", "1.0 {}\n2e0 {}\n"):  # another spelling is no change
+        (tmp_path / "blend").write_text(text.format(short_documents, uneven_documents))
+        assert len(train(command).losses) == 1
+    (tmp_path / "blend").write_text(f"1 {short_documents} 3 {uneven_documents}")
+    refused = train(command, succeeds=False).output
+    assert f"{tmp_path}/blend" in refused and "--allow-change datasets" in refused
+
+
+def test_other_data_under_the_same_relative_path_is_named(tmp_path):
+    for length in (40, 50):
+        (folder := tmp_path / str(length)).mkdir()
+        cut_text(folder, [length])
+        command = f"{D} --data-path text --save {tmp_path}/run --exit-interval 1"
+        run = train(command, succeeds=length == 40, prepare=partial(os.chdir, folder))
+    assert "--allow-change datasets" in run.output

@@ -96,3 +96,28 @@ def test_a_sentencepiece_model_sets_the_vocabulary(tmp_path, short_documents):
     assert CheckpointReader(tmp_path / "run/iter_0000001").shapes["output_layer.weight"][0] == 400
     refused = train(f"{flags} --data-path {short_documents}", succeeds=False)
     assert refused.statuses == [2] and "prepared with the tokenizer bytes" in refused.output
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--verify-integrity --ckpt-assume-constant-structure --dist-ckpt-strictness raise_all",
+        "--lr 1e-3 --decoupled-lr 1e-3 --decoupled-min-lr 0 --ddp-average-in-collective",
+    ],
+)
+def test_what_these_flags_save_resumes_under_them(tmp_path, flags):
+    command = f"{DENSE} {SHORT} {flags} --train-iters 3"
+    unbroken = train(f"{command} --save {tmp_path} --save-interval 1").records
+    for listing in tmp_path.glob("iter_0000001/integrity.json"):
+        assert all((listing.parent / name).exists() for name in json.loads(listing.read_text())["files"])
+    resumed = train(f"{command} --load {tmp_path} --ckpt-step 1").records
+    assert [(own["loss"], own["lr"]) for own in resumed] == [(own["loss"], own["lr"]) for own in unbroken[1:]]
+
+
+def test_phases_end_at_train_iters_as_at_train_samples(tmp_path):
+    def steps(length, folder):
+        command = f"{DENSE} --seq-length 32 --lr-warmup-iters 0 --phase-transition-iterations 2 --save {folder}"
+        return [train(f"{command} --lr-decay-style constant {length}").losses for _ in range(3)]
+
+    by_steps = steps("--train-iters 3", tmp_path / "steps")
+    assert list(map(len, by_steps)) == [2, 1, 0] and by_steps == steps("--train-samples 24", tmp_path / "samples")

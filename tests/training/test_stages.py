@@ -92,10 +92,10 @@ def test_a_stage_on_the_same_data_goes_on_in_it_and_can_share_the_metrics_file(f
     assert train(f"--recipe {folder}/pretrain.yaml", metrics=metrics).losses == unbroken.losses
 
 
-def test_a_blend_file_that_names_other_data_starts_anew(folder, tmp_path, short_documents, uneven_documents):
-    (tmp_path / "blend").write_text(str(short_documents))
+def test_a_blend_file_that_was_edited_starts_anew(folder, tmp_path, short_documents, uneven_documents):
+    (tmp_path / "blend").write_text(f"1 {short_documents} 1 {uneven_documents}")
     train(f"--recipe {folder}/pretrain.yaml --data-args-path {tmp_path}/blend --save {tmp_path}/first")
-    (tmp_path / "blend").write_text(str(uneven_documents))
+    (tmp_path / "blend").write_text(f"1 {short_documents} 3 {uneven_documents}")
     (tmp_path / "on.yaml").write_text(f"continues: {folder}/pretrain.yaml\nmegatron: {{train-iters: 1}}")
     run = train(f"--recipe {tmp_path}/on.yaml --data-args-path {tmp_path}/blend --load {tmp_path}/first")
     assert "Its data starts anew" in run.output

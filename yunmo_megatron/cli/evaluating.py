@@ -17,6 +17,7 @@ from yunmo_megatron.cli.training import launch_options, status_of, training_plan
 from yunmo_megatron.config.files import cache_directory
 from yunmo_megatron.config.recipe import Recipe, command_line_recipe, last_value, load_recipe
 from yunmo_megatron.errors import ConfigError
+from yunmo_megatron.planning.flags import normalize
 from yunmo_megatron.planning.plan import Plan, manifest_of_recipe
 from yunmo_megatron.registry import Catalog
 from yunmo_megatron.training import launch
@@ -38,6 +39,8 @@ def eval(args: Namespace) -> int:
         raise ConfigError(f"`yunmo eval` reads CHECKPOINT and --data-path, and saves nothing. Drop {', '.join(wrong)}.")
     if not any(flag in typed.megatron for flag in ("data-path", "data-args-path")):
         raise ConfigError("Name the datasets with --data-path PREFIX..., after CHECKPOINT. `yunmo prepare` makes one.")
+    if (batches := normalize("eval-iters", last_value([typed], "eval-iters"))) is not None and batches < 1:
+        raise ConfigError(f"--eval-iters {batches} would read nothing. To read each dataset whole, drop the flag.")
     checkpoint = _find(args.checkpoint)
     plan = _plan(checkpoint, args.recipe, typed)
     show = partial(_show_json if args.json else _show_table, checkpoint, plan)
@@ -49,7 +52,8 @@ def eval(args: Namespace) -> int:
 
 def _find(given: Path) -> Path:
     path = given.resolve()
-    checkpoint = path if (path / ".metadata").exists() else checkpoints.latest_checkpoint(path)
+    is_one_step = any((path / name).exists() for name in (".metadata", checkpoints.MANIFEST))
+    checkpoint = path if is_one_step else checkpoints.latest_checkpoint(path)
     if checkpoint is None:
         raise ConfigError(f"{given} holds no checkpoint. Name a folder that --save or import-hf wrote.")
     if not (checkpoint.name == "release" or checkpoint.name.removeprefix("iter_").isdigit()):

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,18 @@ _SPLITS = "train", "valid", "test"
 
 def blends(flags: Mapping[str, Any]) -> dict[str, list[Path]]:
     """The local datasets' prefixes, under `SHARED` or under "train", "valid" and "test"; only those that are given."""
+    return {name: _prefixes(source, words) for name, (source, words) in _sources(flags).items()}
+
+
+def training_blend_file(flags: Mapping[str, Any]) -> tuple[Path, list[float | str]] | None:
+    """The file that lists the training data, if one does, and the weights and prefixes that it has for training."""
+    sources = _sources(flags)
+    source, words = sources.get("train", sources.get(SHARED, ("--", [])))
+    return None if source.startswith("--") else (Path(source), [_weight(word) or str(word).strip() for word in words])
+
+
+def _sources(flags: Mapping[str, Any]) -> dict[str, tuple[str, Any]]:
+    """For each blend that is given: its flag or its file, and its words."""
     sources = {SHARED: ("--data-path", flags.get("data-path"))}
     sources |= {split: (f"--{split}-data-path", flags.get(f"{split}-data-path")) for split in _SPLITS}
     if path := _local(flags.get("data-args-path")):
@@ -28,7 +41,7 @@ def blends(flags: Mapping[str, Any]) -> dict[str, list[Path]]:
             raise ConfigError(
                 f"{path} must be a JSON object with a blend, or null, for each of train, valid and test: {error!r}."
             ) from None
-    return {name: _prefixes(source, words) for name, (source, words) in sources.items() if words is not None}
+    return {name: (source, words) for name, (source, words) in sources.items() if words is not None}
 
 
 def prefixes(flags: Mapping[str, Any]) -> list[Path]:
@@ -40,6 +53,11 @@ def _prefixes(source: str, words: Sequence[object]) -> list[Path]:
     if not isinstance(words, list) or not words:
         raise ConfigError(f"{source} needs a dataset's prefix.")
     words = [str(word).strip() for word in words]
+    if joined := [word for word in words if _is_several(word)]:
+        raise ConfigError(
+            f"{source} has '{joined[0]:.80}' as one word. Give each weight and prefix as a word of its own: without "
+            "quotes on a command line, and as a list in a recipe."
+        )
     weights = [_weight(word) for word in words[::2]]
     if len(words) % 2 == 0 and None not in weights:
         if not all(weight is not None and 0 < weight < math.inf for weight in weights):
@@ -48,6 +66,13 @@ def _prefixes(source: str, words: Sequence[object]) -> list[Path]:
     elif stray := [word for word in words if _weight(word) is not None and not Path(f"{word}.idx").exists()]:
         raise ConfigError(f"{source} has the weight {stray[0]}. Put a weight before every dataset, or before none.")
     return [Path(word) for word in words if _local(word)]
+
+
+def _is_several(word: str) -> bool:
+    """Whether it is a whole blend, and not a prefix that has a space or a comma in it."""
+    parts = word.replace(",", " ").split()
+    starts_a_blend = len(parts) > 1 and (_weight(parts[0]) is not None or Path(f"{parts[0]}.idx").exists())
+    return starts_a_blend and not os.path.exists(f"{word}.idx")  # Path.exists raises on a name that is too long
 
 
 def _weight(word: str) -> float | None:

@@ -8,7 +8,7 @@ from typing import Any
 from yunmo_megatron.config.files import cache_directory
 from yunmo_megatron.data.indexed import check_dataset, read_description
 from yunmo_megatron.errors import ConfigError
-from yunmo_megatron.planning.blends import blends, prefixes
+from yunmo_megatron.planning.blends import blends, prefixes, training_blend_file
 from yunmo_megatron.planning.plan import Plan
 from yunmo_megatron.planning.splits import check_splits
 from yunmo_megatron.planning.tokenizer_flags import choose_megatron_tokenizer
@@ -105,11 +105,19 @@ def check_ids(source: str, smallest: int, largest: int, vocabulary: int | None) 
 
 
 def fingerprints(plan: Plan) -> dict[str, str]:
-    """A cheap hash of each indexed dataset that the flags name, by its absolute path."""
+    """A cheap hash of each indexed dataset that the flags name, and of the training blend's file, by their paths.
+
+    The paths are as typed, since the same command may find other data from another working directory.
+    """
     from yunmo_megatron.data.sampling import fingerprint
 
     present = (p for p in prefixes(plan.final_flags) if all(Path(f"{p}.{kind}").is_file() for kind in ("idx", "bin")))
-    return {str(prefix.absolute()): fingerprint(prefix) for prefix in present}
+    found = {str(prefix): fingerprint(prefix) for prefix in present}
+    if listed := training_blend_file(plan.final_flags):
+        path, words = listed
+        contents = [found.get(str(Path(word)), word) if isinstance(word, str) else word for word in words]
+        found[str(path)] = hashlib.sha256(repr(contents).encode()).hexdigest()[:16]
+    return found
 
 
 def _check_tokenizer_flags(plan: Plan, record: dict[str, Any], named: str | None) -> None:

@@ -1,11 +1,16 @@
 """The Megatron flags that `train` sets where the user has not."""
 
+from contextlib import suppress
+
 from yunmo_megatron.errors import ConfigError
 from yunmo_megatron.planning.batch_sizes import schedule_flags
+from yunmo_megatron.planning.blends import blends
 from yunmo_megatron.planning.dataset import check_data
 from yunmo_megatron.planning.flags import Flags, default_of
 from yunmo_megatron.planning.plan import Plan
 from yunmo_megatron.planning.splits import split_shares
+
+_BY_SPLIT = "train-data-path", "valid-data-path", "test-data-path", "per-split-data-args-path"
 
 
 def require_a_device(plan: Plan) -> None:
@@ -23,6 +28,8 @@ def choose_flags(plan: Plan) -> None:
     if "save" in plan.flags and plan.final_flags.get("tokenizer-type") == "NullTokenizer":
         plan.default("no-save-tokenizer-assets")
     plan.chosen |= schedule_flags(plan.flags)
+    if "ddp-average-in-collective" in plan.flags:
+        plan.chosen["ddp-average-in-collective"] = None  # Megatron refuses it beside a loss per token
     check_data(plan)
     silent = not (plan.chosen.get("eval-iters", True) or "full-validation" in plan.flags)
     if silent and "eval-interval" in plan.flags:
@@ -46,12 +53,14 @@ def default_flags(flags: Flags) -> Flags:
         defaults["dist-ckpt-optim-fully-reshardable"] = True
     if "save" in flags:
         defaults |= {"save-interval": 1000, "exit-signal-handler": True}
-    if not any(flag in flags for flag in ("train-data-path", "per-split-data-args-path")):
+    if not any(flag in flags for flag in _BY_SPLIT):
         defaults["split"] = "98,2,0" if flags.get("eval-iters") else "100,0,0"
     return defaults
 
 
 def _asks_for_evaluation(flags: Flags) -> bool:
     """Whether the flags say when to evaluate and on what, and leave only the number of batches to Megatron."""
-    has_data = any(split_shares(flags)[1:2]) or "valid-data-path" in flags
+    has_data = any(split_shares(flags)[1:2])
+    with suppress(ConfigError):  # these may be an earlier run's flags, whose blend file is gone
+        has_data = has_data or "valid" in blends(flags)
     return has_data and ("eval-interval" in flags or "skip-train" in flags) and "full-validation" not in flags

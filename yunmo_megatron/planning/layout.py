@@ -66,6 +66,7 @@ def _problems(run: Run) -> Iterator[str]:
             f"{args.micro_batch_size} on {mesh.data} data-parallel ranks; "
             f"{math.ceil(args.global_batch_size / samples) * samples} would."
         )
+    yield from _data_parallel_problems(run)
     sizes = {"attention heads": geometry.heads}
     for symbol in geometry.symbols:
         sizes |= layer_kind(symbol).tensor_parallel_sizes(geometry)
@@ -84,6 +85,19 @@ def _problems(run: Run) -> Iterator[str]:
     yield from _pipeline_problems(run)
     if args.seq_length % mesh.sequence_multiple:
         yield f"A sequence of {args.seq_length} tokens must be a multiple of {mesh.sequence_multiple} in this layout."
+
+
+def _data_parallel_problems(run: Run) -> Iterator[str]:
+    args, mesh = run.args, run.mesh
+    micro = args.eval_micro_batch_size or args.micro_batch_size
+    if (batch := args.eval_global_batch_size or args.global_batch_size) and batch % (mesh.data * micro):
+        yield (
+            f"The evaluation's batch of {batch} does not divide into micro-batches of {micro} on {mesh.data} "
+            "data-parallel ranks. Change --eval-global-batch-size or --eval-micro-batch-size."
+        )
+    instances = args.num_distributed_optimizer_instances
+    if (copies := mesh.data * mesh.context) % max(instances, 1):
+        yield f"--num-distributed-optimizer-instances {instances} must divide the number of replicas, {copies}."
 
 
 def _pipeline_problems(run: Run) -> Iterator[str]:

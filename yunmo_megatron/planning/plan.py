@@ -20,14 +20,14 @@ from yunmo_megatron.planning.yielding import fit_to_flags
 from yunmo_megatron.registry import Catalog, Patch, Request, Selection, resolve
 from yunmo_megatron.registry.manifest import build_manifest
 
-_DATA_SOURCES = ("data-path", "mock-data", "train-data-path", "data-args-path", "per-split-data-args-path")
+DATA_SOURCES = ("data-path", "mock-data", "train-data-path", "data-args-path", "per-split-data-args-path")
 _ALTERNATIVES = (
     ("bf16", "fp16"),
     ("train-iters", "train-samples"),
     ("lr-decay-iters", "lr-decay-samples", "train-samples"),
     ("lr-warmup-iters", "lr-warmup-fraction", "lr-warmup-samples"),
     ("step-batch-size-schedule", "rampup-batch-size"),
-    _DATA_SOURCES,
+    DATA_SOURCES,
 )
 """Setting one flag of a group takes the others out of earlier recipes."""
 
@@ -55,7 +55,7 @@ class Plan:
 
     @property
     def has_data_source(self) -> bool:
-        return any(flag in self.flags for flag in _DATA_SOURCES)
+        return any(flag in self.flags for flag in (*DATA_SOURCES, "valid-data-path", "test-data-path"))
 
     @property
     def lacks_a_gpu(self) -> bool:

@@ -42,6 +42,8 @@ def check_set_names(names: Sequence[str], sets: int, *, apart: bool) -> None:
 def check_splits(flags: Flags, blends: Mapping[str, Sequence[Path]]) -> list[str]:
     """Refuse a split that is read and cannot have data. Returns a note for each that has to borrow a document."""
     evaluates = bool(flags.get("eval-iters") or flags.get("full-validation"))
+    if blends and not blends.keys() & {SHARED, "train"} and not flags.get("skip-train"):
+        raise ConfigError("The run has no training data. Add --train-data-path; or, to evaluate alone, --skip-train.")
     if "train" in blends and evaluates and "valid" not in blends:
         raise ConfigError("The run evaluates, but has no validation data. Add --valid-data-path, or --eval-iters 0.")
     if (names := flags.get("validation-set-names")) and (sets := blends.get("valid", blends.get(SHARED))):

@@ -1,6 +1,7 @@
 """Values of Megatron's flags that cannot work in any layout, and that Megatron finds late or not at all."""
 
 from collections.abc import Iterator
+from importlib.util import find_spec
 
 from yunmo_megatron.description import Run
 
@@ -18,6 +19,11 @@ def value_problems(run: Run) -> Iterator[str]:
     yield from (f"--{flag} must be at least 1, got {flags[flag]}." for flag in _POSITIVE if flags.get(flag, 1) < 1)
     if args.lr is not None and args.min_lr > args.lr:
         yield f"--min-lr {args.min_lr} is above --lr {args.lr}. Lower it."
+    yield from () if args.skip_train else _schedule_problems(run)
+    if args.spec and len(args.spec) != 2:
+        yield "--spec takes a module and the name of a layer spec in it. For Megatron's usual layers, drop the flag."
+    elif args.spec and not _is_importable(package := args.spec[0].partition(".")[0]):
+        yield f"--spec {args.spec[0]} needs the package {package}. Put it on PYTHONPATH, or drop the flag."
     if (args.max_position_embeddings or args.seq_length) < args.seq_length:
         yield f"--max-position-embeddings {args.max_position_embeddings} must be at least --seq-length."
     if not args.kv_channels and geometry.hidden % geometry.heads:
@@ -34,3 +40,27 @@ def value_problems(run: Run) -> Iterator[str]:
                 f"--moe-router-num-groups {groups} must divide the {experts} experts, and be at least "
                 f"--moe-router-group-topk {chosen}."
             )
+
+
+def _schedule_problems(run: Run) -> Iterator[str]:
+    """These show when a job is shortened for a trial, and only its length is changed."""
+    args, flags = run.args, run.flags
+    unit = "samples" if args.train_samples else "iters"
+    length = next((flag for flag in ("max-steps", f"lr-decay-{unit}", f"train-{unit}") if flag in flags), None)
+    if length and flags[length] <= (warm_up := flags.get(f"lr-warmup-{unit}", 0)):
+        if warm_up:
+            yield f"--lr-warmup-{unit} {warm_up} must be less than --{length} {flags[length]}. Shorten the warm-up."
+        elif not length.startswith("train"):
+            yield f"--{length} must be at least 1, got {flags[length]}."
+    if not 0 <= (args.lr_warmup_fraction or 0) < 1:
+        yield f"--lr-warmup-fraction must be at least 0 and less than 1, got {args.lr_warmup_fraction}."
+    if args.lr is not None and args.lr_warmup_init > args.lr:
+        yield f"--lr-warmup-init {args.lr_warmup_init} is above --lr {args.lr}. Lower it."
+    batch = args.global_batch_size or args.micro_batch_size * run.mesh.data
+    grows = "step-batch-size-schedule" in flags or "rampup-batch-size" in flags
+    if args.train_samples and args.train_samples < batch and not grows:
+        yield f"--train-samples {args.train_samples} is less than one global batch of {batch}. Raise it."
+
+
+def _is_importable(package: str) -> bool:
+    return package.isidentifier() and find_spec(package) is not None

@@ -9,10 +9,10 @@ from yunmo_megatron.checkpoints.resume import Start
 from yunmo_megatron.config.recipe import OWN_TO_A_STAGE
 from yunmo_megatron.config.stages import stage_layers
 from yunmo_megatron.errors import ConfigError
-from yunmo_megatron.planning.blends import SHARED, blends
+from yunmo_megatron.planning.blends import SHARED, blends, training_blend_file
 from yunmo_megatron.planning.dataset import fingerprints
 from yunmo_megatron.planning.flags import default_of
-from yunmo_megatron.planning.plan import Plan
+from yunmo_megatron.planning.plan import DATA_SOURCES, Plan
 from yunmo_megatron.planning.review import bears_on
 
 _POSITION_FLAGS = (
@@ -22,10 +22,7 @@ _POSITION_FLAGS = (
     *("window-size", "window-attn-skip-freq"),
 )
 """They change the model, and none of its weights' shapes. A longer context usually needs some of them."""
-_SAMPLE_FLAGS = (
-    *("data-path", "train-data-path", "data-args-path", "per-split-data-args-path", "mock-data"),
-    *("split", "seq-length", "seed", "dataloader-type"),
-)
+_SAMPLE_FLAGS = *DATA_SOURCES, "split", "seq-length", "seed", "dataloader-type"
 """They decide which training sample has which number."""
 
 
@@ -57,6 +54,8 @@ def stated_changes(plan: Plan) -> list[str]:
     names = list(OWN_TO_A_STAGE)
     for layer in stage_layers(plan.layers):
         names += [flag for flag in layer.megatron if flag in _POSITION_FLAGS or bears_on(flag) != "model"]
+        if any(flag in layer.megatron for flag in DATA_SOURCES):
+            names.append("datasets")  # also other contents at the same path
         for patch in plan.selection.patches:
             for key, option in patch.options.items():
                 if key in layer.options.get(patch.name, ()) or any(flag in layer.megatron for flag in option.flags):
@@ -106,7 +105,8 @@ def stage_of(plan: Plan, start: Start) -> tuple[Stage, bool]:
 def _same_contents(plan: Plan, before: Mapping[str, str]) -> bool:
     """A dataset may have been prepared again at its path, and a blend file may name others by now."""
     listed, now = blends(plan.final_flags), fingerprints(plan)
-    paths = [str(prefix.absolute()) for prefix in listed.get("train", listed.get(SHARED, ()))]
+    file = training_blend_file(plan.final_flags)
+    paths = map(str, [file[0]] if file else listed.get("train", listed.get(SHARED, ())))
     return not before or all(now[path] in before.values() for path in paths if path in now)
 
 

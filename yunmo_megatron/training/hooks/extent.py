@@ -36,9 +36,13 @@ def ask_for_the_samples_that_are_read(
     settings: Settings,
     train: TrainingConfig,
     validation: ValidationConfig,
-    **kwargs: object,
+    **kwargs: Any,
 ) -> Any:
     """Stock leaves a batch-size schedule out, and under a late `--start-eval-at-iter` the evaluation at the end."""
+    if kwargs["phase_transition_iterations"]:  # stock ends the last phase at --train-samples, and fails past it
+        train = copy.copy(train)
+        train.train_samples = train.train_samples or train.train_iters * train.global_batch_size
+        kwargs["iteration"] = min(kwargs["iteration"], train.train_iters - 1)
     training, evaluation, test = original(train, validation, **kwargs)
     progress = Job.of(settings).progress
     if progress and not kwargs["phase_transition_iterations"]:

@@ -1,5 +1,6 @@
 """Let every node build a dataset's indices for itself, and keep Megatron from passing over faults in the data."""
 
+import hashlib
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
     from megatron.core.datasets.gpt_dataset import GPTDataset
 
 patch = Patch("launcher-indices", order=1000)
+_SAMPLED_LENGTHS = 1 << 14
+"""From each end of a dataset's index. Every rank reads them, for every dataset."""
 
 
 # Stock lets only rank 0 build the indices of a dataset or a blend, and so needs a cache that all nodes share.
@@ -35,7 +38,18 @@ def build_a_datasets_indices(original: Callable[..., Any], settings: Settings, s
     kind, cache = type(self).__name__, self.config.path_to_cache
     if not cache and not self.config.mock:
         cache = f"{self.dataset.path_prefix}/cache/{kind}_indices"
-    return _cached(partial(original, self), cache, self.unique_description_hash, f"{kind}-{self.index_split.name}")
+    kind = f"{kind}-{self.index_split.name}"
+    if not self.config.mock and not Path(f"{cache}/{self.unique_description_hash}-{kind}-description.txt").exists():
+        _name_by_contents(self)  # indices that stock Megatron has built are still found
+    return _cached(partial(original, self), cache, self.unique_description_hash, kind)
+
+
+def _name_by_contents(dataset: "GPTDataset") -> None:
+    """Stock names indices by the dataset's path, and so cuts one that was made anew by the old documents' lengths."""
+    lengths = dataset.dataset.sequence_lengths
+    sample = b"%d:" % len(lengths) + lengths[:_SAMPLED_LENGTHS].tobytes() + lengths[-_SAMPLED_LENGTHS:].tobytes()
+    dataset.unique_identifiers["lengths"] = digest = hashlib.sha256(sample).hexdigest()  # a blend's name follows
+    dataset.unique_description_hash = hashlib.sha256(f"{dataset.unique_description_hash}{digest}".encode()).hexdigest()
 
 
 @patch.wrap(_BLEND, name="build_indices_one_rank_at_a_time")
