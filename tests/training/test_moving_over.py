@@ -13,6 +13,7 @@ from tests.conftest import cut_text
 from tests.runs import CP, SMALL, TP, cached_gradients, cached_train, gradients, tensors, train, yunmo
 from tests.training.test_scripts import DENSE, run  # noqa: F401  (a fixture)
 from tests.training.test_scripts import SMALL as SHORT
+from yunmo_megatron.checkpoints.files import MANIFEST, SAVING
 from yunmo_megatron.data.builtin import builtin_documents
 from yunmo_megatron.hub.checkpoint_files import CheckpointReader
 
@@ -112,6 +113,18 @@ def test_what_these_flags_save_resumes_under_them(tmp_path, flags):
         assert all((listing.parent / name).exists() for name in json.loads(listing.read_text())["files"])
     resumed = train(f"{command} --load {tmp_path} --ckpt-step 1").records
     assert [(own["loss"], own["lr"]) for own in resumed] == [(own["loss"], own["lr"]) for own in unbroken[1:]]
+
+
+def test_a_released_checkpoint_whose_integrity_list_has_the_marker_of_its_save_resumes(tmp_path):
+    command = f"{DENSE} {SHORT} --verify-integrity --train-iters 2"
+    unbroken = train(f"{command} --save {tmp_path} --save-interval 1").losses
+    step = tmp_path / "iter_0000001"
+    listing, manifest = (json.loads((step / name).read_text()) for name in ("integrity.json", MANIFEST))
+    listing["files"][SAVING] = next(iter(listing["files"].values()))
+    (step / "integrity.json").write_text(json.dumps(listing))
+    manifest["files"].pop("integrity.json", None)
+    (step / MANIFEST).write_text(json.dumps(manifest))
+    assert train(f"{command} --load {tmp_path} --ckpt-step 1").losses == unbroken[1:]
 
 
 def test_phases_end_at_train_iters_as_at_train_samples(tmp_path):

@@ -123,5 +123,7 @@ def _pipeline_problems(run: Run) -> Iterator[str]:
         yield f"{count} layers do not divide among {stages} pipeline stages."
     for flag in ("num-layers-per-virtual-pipeline-stage", "num-virtual-stages-per-pipeline-rank"):
         divisor = run.flags.get(flag) or 1
+        if stages == 1 and flag in run.flags and (divisor > 1 if "stages" in flag else divisor < layers):
+            yield f"--{flag} interleaves the stages of a pipeline. Add --pipeline-model-parallel-size, or drop it."
         if uneven := [size for size in (*ends, layers // max(others, 1)) if size % divisor]:
             yield f"--{flag} {divisor} does not divide a pipeline stage's {uneven[0]} layers."

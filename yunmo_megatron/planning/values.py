@@ -1,5 +1,6 @@
 """Values of Megatron's flags that cannot work in any layout, and that Megatron finds late or not at all."""
 
+import math
 from collections.abc import Iterator
 from importlib.util import find_spec
 
@@ -10,14 +11,20 @@ _POSITIVE = (
     *("num-query-groups", "kv-channels", "ffn-hidden-size", "moe-ffn-hidden-size", "moe-router-topk"),
     *("log-interval", "tensorboard-log-interval", "save-interval", "make-vocab-size-divisible-by"),
     *("decoder-first-pipeline-num-layers", "decoder-last-pipeline-num-layers"),
-    *("num-layers-per-virtual-pipeline-stage", "num-virtual-stages-per-pipeline-rank"),
+    *("num-layers-per-virtual-pipeline-stage", "num-virtual-stages-per-pipeline-rank", "seed"),
+)
+_BELOW_ONE = "hidden-dropout", "attention-dropout", "adam-beta1", "adam-beta2"
+_NOT_NEGATIVE = (
+    *("lr", "min-lr", "weight-decay", "start-weight-decay", "end-weight-decay", "adam-eps", "norm-epsilon"),
+    *("init-method-std", "eval-iters", "eval-interval", "num-workers", "lr-warmup-iters", "lr-warmup-samples"),
 )
 
 
 def value_problems(run: Run) -> Iterator[str]:
     args, geometry, flags = run.args, run.geometry, run.flags
     yield from (f"--{flag} must be at least 1, got {flags[flag]}." for flag in _POSITIVE if flags.get(flag, 1) < 1)
-    if args.lr is not None and args.min_lr > args.lr:
+    yield from _range_problems(run)
+    if args.lr is not None and args.min_lr > args.lr >= 0:
         yield f"--min-lr {args.min_lr} is above --lr {args.lr}. Lower it."
     yield from () if args.skip_train else _schedule_problems(run)
     if args.spec and len(args.spec) != 2:
@@ -42,6 +49,20 @@ def value_problems(run: Run) -> Iterator[str]:
             )
 
 
+def _range_problems(run: Run) -> Iterator[str]:
+    flags = run.flags
+    for flag in _NOT_NEGATIVE:
+        if not 0 <= flags.get(flag, 0) < math.inf:
+            yield f"--{flag} must be a number that is not negative, got {flags[flag]}."
+    for flag in _BELOW_ONE:
+        if not 0 <= flags.get(flag, 0) < 1:
+            yield f"--{flag} must be at least 0 and less than 1, got {flags[flag]}."
+    if not 0 <= flags.get("rotary-percent", 1) <= 1:
+        yield f"--rotary-percent is a share from 0 to 1, as in 0.25. Got {flags['rotary-percent']}."
+    if min(flags.get("iterations-to-skip", [1]), default=1) < 1:
+        yield "--iterations-to-skip counts steps from 1, so a lower number would skip nothing."
+
+
 def _schedule_problems(run: Run) -> Iterator[str]:
     """These show when a job is shortened for a trial, and only its length is changed."""
     args, flags = run.args, run.flags
@@ -54,7 +75,7 @@ def _schedule_problems(run: Run) -> Iterator[str]:
             yield f"--{length} must be at least 1, got {flags[length]}."
     if not 0 <= (args.lr_warmup_fraction or 0) < 1:
         yield f"--lr-warmup-fraction must be at least 0 and less than 1, got {args.lr_warmup_fraction}."
-    if args.lr is not None and args.lr_warmup_init > args.lr:
+    if args.lr is not None and args.lr_warmup_init > args.lr >= 0:
         yield f"--lr-warmup-init {args.lr_warmup_init} is above --lr {args.lr}. Lower it."
     batch = args.global_batch_size or args.micro_batch_size * run.mesh.data
     grows = "step-batch-size-schedule" in flags or "rampup-batch-size" in flags
