@@ -9,6 +9,7 @@ from functools import partial
 import pytest
 
 from tests.runs import PP, TP, train
+from yunmo_megatron.training.slow_ranks import slowest
 
 D = "--recipe tiny-dense --num-layers 2 --seq-length 32 --micro-batch-size 1 --global-batch-size 6 --train-iters 3"
 
@@ -64,3 +65,25 @@ def test_a_slow_save_is_no_stall(tmp_path):
         f"{D} --stall-seconds 8 --save {tmp_path} --save-interval 2", 2, prepare=partial(in_step_2, 1, save_slowly)
     )
     assert len(run.losses) == 3
+
+
+def lag_on_rank_1():
+    import torch
+    from megatron.core.transformer.mlp import MLP
+
+    def hook(module, args):
+        if isinstance(module, MLP) and os.environ["RANK"] == "1":
+            time.sleep(0.4)
+
+    torch.nn.modules.module.register_module_forward_pre_hook(hook)
+
+
+def test_a_steadily_slow_rank_is_named_and_not_the_one_that_waits_for_it():
+    run = train(f"{D} {TP} 2 --num-layers 1 --global-batch-size 1 --train-iters 15", 2, prepare=lag_on_rank_1)
+    assert f"Rank 1 on {socket.gethostname()} is steadily slow" in run.output
+    assert [record["slow_rank"]["rank"] for record in run.records if "slow_rank" in record] == [1]
+
+
+def test_a_rank_is_compared_with_its_own_pipeline_stage_alone():
+    stages = [(0, 1.0, 4.0), (0, 1.1, 4.0), (1, 3.0, 4.0), (1, 3.1, 4.0), (2, 3.9, 4.0)]
+    assert slowest(stages) is None and slowest([*stages, (0, 2.0, 4.0)]) == (5, 2.0, 1.05)

@@ -3,10 +3,11 @@
 import json
 import os
 import re
+import shutil
 import zlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 from yunmo_megatron.config.files import replace_text
 from yunmo_megatron.errors import ConfigError
@@ -15,6 +16,13 @@ from yunmo_megatron.registry.manifest import MANIFEST_FORMAT
 MANIFEST, TRACKER, STATE_TRACKER = ("yunmo_manifest.json", "latest_checkpointed_iteration.txt", "latest_train_state.pt")
 SAVING = ".yunmo_saving"
 """Stands in a checkpoint's folder from the start of its save until its manifest does."""
+
+
+class FileEntry(TypedDict):
+    """What a manifest records of a file."""
+
+    bytes: int
+    crc32: int
 
 
 def checkpoint_path(folder: Path, step: int | str) -> Path:
@@ -37,7 +45,7 @@ def latest_checkpoint(folder: Path) -> Path | None:
         if not checkpoint.is_dir():
             raise ConfigError(f"{folder / TRACKER} names {checkpoint.name}, which is missing. {_repair(folder)}")
         return checkpoint
-    if complete := _complete(folder):  # the first save was cut off just before its tracker
+    if complete := complete_checkpoints(folder):  # the first save was cut off just before its tracker
         return complete[-1]
     foreign = [
         path for path in folder.glob("iter_*") if (path / "metadata.json").exists() and not (path / SAVING).exists()
@@ -47,12 +55,52 @@ def latest_checkpoint(folder: Path) -> Path | None:
     return None
 
 
-def _complete(folder: Path) -> list[Path]:
-    return sorted(path.parent for path in folder.glob(f"iter_[0-9]*/{MANIFEST}"))
+def complete_checkpoints(folder: Path) -> list[Path]:
+    """Those that have a manifest, oldest first."""
+    return _checkpoints_with(folder, MANIFEST)
+
+
+def unfinished_checkpoints(folder: Path) -> list[Path]:
+    return [path for path in _checkpoints_with(folder, SAVING) if not (path / MANIFEST).exists()]
+
+
+def _checkpoints_with(folder: Path, name: str) -> list[Path]:
+    found = (path.parent for path in folder.glob(f"iter_[0-9]*/{name}"))
+    return sorted((path for path in found if re.fullmatch(r"iter_[0-9]+", path.name)), key=step_of)
+
+
+def make_latest(checkpoint: Path) -> None:
+    """Point both of Megatron's trackers at a whole checkpoint. Stock overwrites them in place."""
+    if (checkpoint / "train_state.pt").exists():
+        copy_atomically(checkpoint / "train_state.pt", checkpoint.parent / STATE_TRACKER)
+    replace_text(checkpoint.parent / TRACKER, str(step_of(checkpoint)))
+
+
+def copy_atomically(source: Path, target: Path) -> None:
+    shutil.copy(source, f"{target}.tmp")
+    os.replace(f"{target}.tmp", target)
+
+
+def begin_checkpoint(checkpoint: Path) -> None:
+    """Give a save an empty folder that is marked as unfinished, and that no tracker names."""
+    if (checkpoint / MANIFEST).exists() and latest_checkpoint(checkpoint.parent) == checkpoint:
+        # It is written anew, as after --ckpt-step.
+        earlier = [path for path in complete_checkpoints(checkpoint.parent) if step_of(path) < step_of(checkpoint)]
+        if earlier:
+            make_latest(earlier[-1])
+    checkpoint.mkdir(parents=True, exist_ok=True)
+    mark_unfinished(checkpoint)
+    for name in data_files(checkpoint):
+        (checkpoint / name).unlink()
+
+
+def mark_unfinished(checkpoint: Path) -> None:
+    (checkpoint / SAVING).touch()
+    (checkpoint / MANIFEST).unlink(missing_ok=True)
 
 
 def _repair(folder: Path, damaged: Path | None = None) -> str:
-    steps = [step_of(path) for path in _complete(folder) if path != damaged]
+    steps = [step_of(path) for path in complete_checkpoints(folder) if path != damaged]
     example = f" (`echo {steps[-1]} > {folder / TRACKER}`)" if steps else ""
     return f"Write the step of a whole checkpoint into the tracker{example}, or use another folder."
 
@@ -61,8 +109,8 @@ def damage_error(checkpoint: Path, problem: str) -> ConfigError:
     return ConfigError(f"Checkpoint {checkpoint} is corrupt: {problem}. {_repair(checkpoint.parent, checkpoint)}")
 
 
-def read_manifest(checkpoint: Path) -> dict[str, Any] | None:
-    """None for a stock Megatron checkpoint. Checks that each file is there, at its size."""
+def read_manifest(checkpoint: Path, *, check_files: bool = True) -> dict[str, Any] | None:
+    """None for a stock Megatron checkpoint. The ranks of a job leave `check_files` out, and check a share each."""
     if not (checkpoint / MANIFEST).exists():
         if (checkpoint / SAVING).exists() or not any(checkpoint.iterdir()):
             raise damage_error(checkpoint, "its save was never completed")
@@ -74,17 +122,22 @@ def read_manifest(checkpoint: Path) -> dict[str, Any] | None:
                 f"{checkpoint} has the manifest format {manifest['format']}, and this release reads "
                 f"{MANIFEST_FORMAT}. Upgrade yunmo_megatron."
             )
-        sizes = {name: entry["bytes"] for name, entry in manifest["files"].items()}
+        entries = {name: (int(entry["bytes"]), int(entry["crc32"])) for name, entry in manifest["files"].items()}
     except ConfigError:
         raise
     except (ValueError, KeyError, TypeError, AttributeError):
         raise damage_error(checkpoint, f"{MANIFEST} cannot be read") from None
-    for name, size in sizes.items():
+    check_sizes(checkpoint, manifest, entries if check_files else ())
+    return manifest
+
+
+def check_sizes(checkpoint: Path, manifest: Mapping[str, Any], names: Iterable[str]) -> None:
+    for name in names:
+        size = manifest["files"][name]["bytes"]
         if not (checkpoint / name).is_file():
             raise damage_error(checkpoint, f"{name} is missing")
         if (actual := (checkpoint / name).stat().st_size) != size:
             raise damage_error(checkpoint, f"{name} has {actual} bytes, not {size}")
-    return manifest
 
 
 def checksums(checkpoint: Path, names: Iterable[str]) -> dict[str, int]:
@@ -107,14 +160,23 @@ def check_sums(checkpoint: Path, manifest: Mapping[str, Any], sums: Mapping[str,
 
 
 def data_files(checkpoint: Path) -> list[str]:
-    files = (path for path in checkpoint.rglob("*") if path.is_file() and path.name not in (MANIFEST, SAVING))
-    return sorted(str(path.relative_to(checkpoint)) for path in files)
+    """From the folders' listings alone, which costs no request for each file."""
+    files = (folder / name for folder, _, names in checkpoint.walk() for name in names)
+    return sorted(str(path.relative_to(checkpoint)) for path in files if path.name not in (MANIFEST, SAVING))
 
 
-def write_manifest(checkpoint: Path, manifest: Mapping[str, Any], known_sums: Mapping[str, int] | None = None) -> None:
-    """The last step of a save: a folder with a manifest is complete."""
-    names = data_files(checkpoint)
-    sums = {**(known_sums or {}), **checksums(checkpoint, (name for name in names if name not in (known_sums or {})))}
-    files = {name: {"bytes": (checkpoint / name).stat().st_size, "crc32": sums[name]} for name in names}
-    replace_text(checkpoint / MANIFEST, json.dumps({**manifest, "files": files}, indent=1) + "\n")
+def write_manifest(
+    checkpoint: Path, manifest: Mapping[str, Any], written: Mapping[str, FileEntry] | None = None
+) -> None:
+    """The last step of a save: a folder with a manifest is complete. Only files that are not in `written` are read."""
+    files, listed = dict(written or {}), set(data_files(checkpoint))
+    if unseen := [name for name in files if name not in listed and not (checkpoint / name).exists()]:
+        raise ConfigError(
+            f"Another rank wrote {checkpoint / unseen[0]}, but rank 0 does not see it, so nothing was saved. "
+            "Give --save a folder that all nodes share."
+        )
+    for name, crc32 in checksums(checkpoint, listed - files.keys()).items():
+        files[name] = FileEntry(bytes=(checkpoint / name).stat().st_size, crc32=crc32)
+    text = json.dumps({**manifest, "files": dict(sorted(files.items()))}, indent=1)
+    replace_text(checkpoint / MANIFEST, text + "\n")
     (checkpoint / SAVING).unlink(missing_ok=True)

@@ -63,6 +63,8 @@ def choose_start(plan: Plan) -> Start:
     flags = plan.flags
     if flags.get("optimizer") == "dist_muon":  # it implies the distributed optimizer
         plan.default("dist-ckpt-optim-fully-reshardable")
+    if "async-save" in flags:
+        plan.default("use-persistent-ckpt-worker")  # Megatron insists on it
     save, load, pretrained = (Path(flags[f]) if f in flags else None for f in ("save", "load", "pretrained-checkpoint"))
     checkpoint = latest_checkpoint(save) if save else None
     elsewhere = load is not None and not (save and load.resolve() == save.resolve())
@@ -87,7 +89,8 @@ def choose_start(plan: Plan) -> Start:
         if not checkpoint.is_dir():
             raise ConfigError(f"--ckpt-step {step}: {checkpoint} does not exist.")
     plan.chosen["load"] = str(checkpoint.parent)
-    start = Start(checkpoint, read_manifest(checkpoint), checkpoint.name == "release" or "finetune" in plan.final_flags)
+    manifest = read_manifest(checkpoint, check_files=False)
+    start = Start(checkpoint, manifest, checkpoint.name == "release" or "finetune" in plan.final_flags)
     plan.notes.append(
         f"Starting from the weights in {checkpoint}."
         if start.weights_only
@@ -102,7 +105,7 @@ def _drop_spent_flags(plan: Plan, checkpoint: Path, loads_elsewhere: bool) -> No
     A flag has been applied if the run that saved `checkpoint` had it, or if it was meant for `--load`'s checkpoint.
     """
     given = [flag for flag in _ONCE if flag in plan.flags]
-    manifest = read_manifest(checkpoint) if given else None
+    manifest = read_manifest(checkpoint, check_files=False) if given else None
     if manifest is not None and "no-load-optim" in given and manifest["megatron"].get("no-save-optim"):
         given.remove("no-load-optim")  # this checkpoint has no optimizer either
     spent = [

@@ -62,7 +62,7 @@ def _find(given: Path) -> Path:
 
 
 def _plan(checkpoint: Path, recipe: str | None, typed: Recipe) -> Plan:
-    manifest = checkpoints.read_manifest(checkpoint)
+    manifest = checkpoints.read_manifest(checkpoint, check_files=False)
     if manifest is None:
         if recipe is None:
             raise ConfigError(f"{checkpoint} has no manifest to say what model it is. Describe it with --recipe.")

@@ -111,7 +111,8 @@ def _add_recipe_flags(parser: ArgumentParser, *, trains: bool, evaluates: bool =
     )
     if not evaluates:
         parser.add_argument("--metrics", type=Path, metavar="FILE", help="append one JSON object a step")
-    parser.set_defaults(metrics=None, log_dir=None, verbose=False)
+    parser.set_defaults(metrics=None, log_dir=None, verbose=False, keep_checkpoints=None)
+    parser.set_defaults(on_bad_step=None, max_bad_steps=None, spike_sigmas=None, rollback_steps=None)
     if trains:
         parser.add_argument("--log-dir", type=Path, metavar="DIR", help="for Megatron's output (yunmo-logs/TIME)")
         parser.add_argument("--verbose", action="store_true", help="leave Megatron's output in the terminal")
@@ -121,3 +122,15 @@ def _add_recipe_flags(parser: ArgumentParser, *, trains: bool, evaluates: bool =
     parser.add_argument("--audit-interval", type=int, metavar="N", help="steps between comparisons of replicas (100)")
     parser.add_argument("--stall-seconds", type=float, metavar="N", help="end the job after so long without progress")
     parser.add_argument("--no-audit", action="store_true", help="compare neither batches nor weights between ranks")
+    if not evaluates:
+        _add_unattended_flags(parser)
+
+
+def _add_unattended_flags(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--on-bad-step", choices=["stop", "skip", "rollback"], help="at a step that is not finite, or at a spike"
+    )
+    parser.add_argument("--max-bad-steps", type=int, metavar="N", help="stop at so many in a row (5)")
+    parser.add_argument("--spike-sigmas", type=float, metavar="X", help="how far above the noise a spike is (6)")
+    parser.add_argument("--rollback-steps", type=int, metavar="N", help="also pass over so many earlier batches (0)")
+    parser.add_argument("--keep-checkpoints", type=int, metavar="N", help="remove older ones, never the last good one")

@@ -27,6 +27,8 @@ _PANELS = {
     "max_logit": "largest attention logit",
     "clipped_heads": "clipped heads",
 }
+_CAUSES = {"non_finite": "not finite", "loss_spike": "loss spike", "grad_norm_spike": "gradient-norm spike"}
+_OUTCOMES = {"report": "trained on", "stop": "stopped", "skip": "skipped", "rollback": "back to step {}, and skipped"}
 _NOT_DRAWN = {("expert_load", "idle")}
 """A count, on a panel of ratios."""
 
@@ -56,10 +58,11 @@ def join_stages(files: Mapping[str, Records]) -> dict[str, Records]:
 
 
 def draw(runs: Mapping[str, Records]) -> Figure:
-    """A panel for each metric, with a line for each run and named part, and a mark where a stage begins."""
+    """A panel for each metric, with a line for each run and named part, and marks at stages and bad steps."""
     keys = [key for key in _PANELS if any(_curves(records, key) for records in runs.values())]
     stages = {start: stage for records in runs.values() for start, stage in _stages(records).items()}
-    rows = math.ceil(len(keys) / 2)
+    bad_steps = [record["step"] for records in runs.values() for record in records if "bad_step" in record]
+    rows = max(1, math.ceil(len(keys) / 2))
     figure = Figure(figsize=(11, 3 * rows), layout="constrained")
     for index, key in enumerate(keys):
         axes, has_parts = figure.add_subplot(rows, 2, index + 1, title=_PANELS[key], xlabel="step"), False
@@ -68,6 +71,8 @@ def draw(runs: Mapping[str, Records]) -> Figure:
                 label = name if not part else part if len(runs) == 1 else f"{name}: {part}"
                 axes.plot(*zip(*points, strict=True), label=label, linewidth=1, marker="." * (key == "validation"))
                 has_parts |= bool(part)
+        for step in bad_steps if key in ("loss", "grad_norm") else ():
+            axes.axvline(step, color="red", alpha=0.4, linewidth=1)
         for start, stage in stages.items():
             axes.axvline(start - 0.5, color="grey", linestyle=":", linewidth=1)
             axes.text(start - 0.5, 0.02, f" {stage}", transform=axes.get_xaxis_transform(), color="grey", fontsize=8)
@@ -85,14 +90,29 @@ def _summary(name: str, records: Records) -> Iterator[str]:
         yield f"{name}: {len(losses)} steps, loss {first:.4f} -> {last:.4f}, median {speed:,.0f} tokens/s"
     elif evaluated["validation"]:
         yield f"{name}: evaluations alone"
+    elif any("bad_step" in record for record in records):
+        yield f"{name}: bad steps alone"
     else:
         raise ConfigError(f"{name} holds no step with a loss.")
     if seen := _curves(records, "tokens").get(""):
         yield f"{seen[-1][1]:,} tokens seen"
     yield from (f"stage {stage} from step {start}" for start, stage in _stages(records).items())
+    yield from _events(records)
     for split, sets in evaluated.items():
         for dataset, points in sets.items():
             yield f"{split} loss on {dataset}: {points[-1][1]:.4f} at step {points[-1][0]}"
+
+
+def _events(records: Records) -> Iterator[str]:
+    for record in records:
+        step = record["step"]
+        if isinstance(bad := record.get("bad_step"), dict):
+            action, first = str(bad.get("action")), bad.get("first_step", step)
+            outcome = _OUTCOMES.get(action, action).format(bad.get("checkpoint"))
+            cause = _CAUSES.get(str(bad.get("cause")), bad.get("cause"))
+            yield f"step {step}: {cause}; {outcome}" + f", with the steps from {first}" * (first != step)
+        if isinstance(slow := record.get("slow_rank"), dict):
+            yield f"step {step}: rank {slow.get('rank')} on {slow.get('host')} is steadily slow"
 
 
 def _curves(records: Records, key: str) -> dict[str, list[tuple[int, float]]]:

@@ -17,6 +17,7 @@ from yunmo_megatron.planning.script import plan_before_script
 from yunmo_megatron.registry import Catalog
 from yunmo_megatron.training import launch
 from yunmo_megatron.training.meeting import world_size
+from yunmo_megatron.training.options import BadStepPolicy
 from yunmo_megatron.training.tuning import keep_tuned
 
 
@@ -42,7 +43,11 @@ def launch_options(args: Namespace) -> launch.LaunchOptions:
         raise ConfigError("--audit-interval must be at least 1. To switch the audit off, use --no-audit.")
     if args.stall_seconds is not None and not 0 < args.stall_seconds < math.inf:
         raise ConfigError(f"--stall-seconds must be a positive number, got {args.stall_seconds}.")
+    if args.keep_checkpoints is not None and args.keep_checkpoints < 1:
+        raise ConfigError("--keep-checkpoints must be at least 1. To keep them all, drop it.")
     return launch.LaunchOptions(
+        bad_steps=_bad_step_policy(args),
+        keep_checkpoints=args.keep_checkpoints,
         stall_seconds=args.stall_seconds,
         metrics=args.metrics,
         log_dir=args.log_dir,
@@ -50,6 +55,21 @@ def launch_options(args: Namespace) -> launch.LaunchOptions:
         allowed_changes=allowed,
         audit_interval=None if args.no_audit else args.audit_interval or launch.AUDIT_INTERVAL,
     )
+
+
+def _bad_step_policy(args: Namespace) -> BadStepPolicy:
+    if args.max_bad_steps is not None and (args.max_bad_steps < 1 or args.on_bad_step not in ("skip", "rollback")):
+        raise ConfigError("--max-bad-steps must be at least 1, and needs --on-bad-step skip or rollback.")
+    if args.rollback_steps is not None and (args.rollback_steps < 0 or args.on_bad_step != "rollback"):
+        raise ConfigError("--rollback-steps must be at least 0, and needs --on-bad-step rollback.")
+    if args.spike_sigmas is not None and not args.spike_sigmas > 0:
+        raise ConfigError(f"--spike-sigmas must be above 0, got {args.spike_sigmas}. With inf, nothing is a spike.")
+    given = {
+        "most_in_a_row": args.max_bad_steps,
+        "spike_sigmas": args.spike_sigmas,
+        "rollback_steps": args.rollback_steps,
+    }
+    return BadStepPolicy(action=args.on_bad_step, **{key: value for key, value in given.items() if value is not None})
 
 
 def train(args: Namespace) -> int:

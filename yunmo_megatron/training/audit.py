@@ -86,6 +86,10 @@ class Audit(Callback):
                 training.force_param_sync(self.context.model, optimizer=self.context.optimizer)
             self.check_weights(step)
 
+    def forget_checks(self) -> None:
+        """After a rollback, a step of the same number has other weights."""
+        self.audited_step = None
+
     def check_weights(self, step: int) -> None:
         """An overlapped gather of the weights must have ended."""
         if self.replicas and step != self.audited_step:

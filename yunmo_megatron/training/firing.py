@@ -1,12 +1,13 @@
 """Reporting what the patches really did: which fired, which of their changes stood aside, and on whose layers."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 from torch import nn
 
 from yunmo_megatron.description import Backend
+from yunmo_megatron.errors import YunmoError
 from yunmo_megatron.registry import Handle
 from yunmo_megatron.registry.resolve import NAMED
 from yunmo_megatron.training.display import Display
@@ -25,6 +26,20 @@ def from_all_ranks[T](value: T) -> list[T]:
     if len(values) > 1:
         dist.all_gather_object(values, value)
     return values
+
+
+def from_rank_zero[T](work: Callable[[], T]) -> T:
+    """Rank 0 alone does the `work`. All ranks get its result, or raise its `YunmoError`."""
+    outcome: list[Any] = [None]
+    if dist.get_rank() == 0:
+        try:
+            outcome[0] = work()
+        except YunmoError as error:
+            outcome[0] = error
+    dist.broadcast_object_list(outcome, 0)
+    if isinstance(outcome[0], YunmoError):
+        raise outcome[0]
+    return outcome[0]
 
 
 def backend_in_use(handle: Handle, model_chunks: Sequence[nn.Module] = ()) -> Backend | None:

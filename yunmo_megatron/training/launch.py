@@ -22,6 +22,7 @@ __all__ = ["AUDIT_INTERVAL", "LaunchOptions", "RunFailed", "run_script", "train"
 
 def train(plan: Plan, options: LaunchOptions) -> None:
     require_a_device(plan)
+    options.check(plan.flags)
     tokenizer = choose_data(plan)
     choose_flags(plan)
     run = plan.describe(world_size())

@@ -6,22 +6,25 @@ import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import asdict
 from typing import Any, TextIO
 
 import torch
 import torch.distributed as dist
 from megatron.core.num_microbatches_calculator import get_current_running_global_batch_size
 from megatron.core.utils import get_model_config
-from megatron.training import get_args, get_tensorboard_writer
+from megatron.training import get_args
 from megatron.training.callbacks import Callback, CallbackContext
 from megatron.training.global_vars import get_train_state
 
+from yunmo_megatron.checkpoints.decisions import BadStep
 from yunmo_megatron.errors import TrainingError
 from yunmo_megatron.model.geometry import Geometry
 from yunmo_megatron.model.layers import CannotEstimate
 from yunmo_megatron.model.totals import flops_per_token
 from yunmo_megatron.registry import Handle
 from yunmo_megatron.training.auxiliary import AuxiliaryFigures
+from yunmo_megatron.training.bad_steps import BadSteps
 from yunmo_megatron.training.batches import ForwardStep
 from yunmo_megatron.training.display import Display, patch_table
 from yunmo_megatron.training.firing import backend_in_use, from_all_ranks, show_fired
@@ -48,11 +51,13 @@ class Monitor(Callback):
         display: Display,
         metrics: MetricsFile | None,
         progress: Progress,
+        bad_steps: BadSteps,
         counter: ForwardStep | None = None,
         show_validation: Callable[[Sequence[SetLoss], TextIO], None] | None = None,
     ) -> None:
         self.handle, self.display, self.progress, self.counter = handle, display, progress, counter
         self.recorder, self.show_validation = Recorder(metrics), show_validation
+        self.bad_steps, self.slow_rank = bad_steps, dict[str, Any]()
         self.first: Mapping[str, Any] | None = None
         self.latest: Mapping[str, Any] = {}
         self.speeds: deque[float] = deque(maxlen=200)
@@ -70,7 +75,7 @@ class Monitor(Callback):
                 self.display.say("--skip-train has nothing to evaluate. Add --eval-iters N, or --full-validation.")
 
     def on_train_start(self, context: CallbackContext) -> None:
-        args, step, metrics = get_args(), context.train_state.iteration, self.recorder.metrics
+        args, step = get_args(), context.train_state.iteration
         self.geometry = Geometry.of(args, self.handle.selection.model)
         self.auxiliary = AuxiliaryFigures(get_model_config(context.model[0]), self.handle.selection.device)
         card = torch.cuda.get_device_name() if self.on_gpu and args.params_dtype.itemsize == 2 else ""
@@ -78,13 +83,11 @@ class Monitor(Callback):
         self._show_patches(context)
         if step >= self.progress.last_step:  # later steps in the file are those of later stages
             return
-        if metrics and (args.save or args.load) and (kept := metrics.forget_after(step)):
-            self.display.say(f"{metrics.path} had steps after {step}, which this run does anew. A copy is {kept}.")
-        if step and (writer := get_tensorboard_writer()):
-            from tensorboard.compat.proto.event_pb2 import Event, SessionLog
-
-            writer.file_writer.add_event(Event(step=step + 1, session_log=SessionLog(status=SessionLog.START)))
+        self.recorder.forget_after(step, self.display.say, in_the_file=bool(args.save or args.load))
         self.display.start(step, self.progress.last_step)
+
+    def on_rollback(self, step: int, manifest: Mapping[str, Any]) -> None:
+        self.recorder.forget_after(step, self.display.say)
 
     def on_train_step_start(self, context: CallbackContext) -> None:
         self.began, self.lr = time.perf_counter(), learning_rate(context.optimizer.param_groups)
@@ -96,6 +99,8 @@ class Monitor(Callback):
     def on_train_step_end(self, context: CallbackContext) -> None:
         assert self.auxiliary
         args, device, sums = get_args(), "cuda" if self.on_gpu else "cpu", self.auxiliary.sums()
+        if self.bad_steps.held_back and self.bad_steps.current:
+            return self.on_bad_step(self.bad_steps.current)
         loss = (context.loss_dict or {}).get("lm loss", torch.tensor(-math.inf))  # only the last stage has it
         memory = torch.cuda.max_memory_allocated() / 2**30 if self.on_gpu else 0.0
         shared = torch.tensor([float(loss), memory, self.lr], dtype=torch.float64, device=device)
@@ -130,10 +135,30 @@ class Monitor(Callback):
             record |= {
                 key: value.item() if torch.is_tensor(value) else value for key, value in settings.metrics.items()
             }
-        self._publish(record)
+        if self.bad_steps.current:
+            record["bad_step"] = _without_step(self.bad_steps.current)
+        if self.slow_rank:
+            record["slow_rank"], self.slow_rank = self.slow_rank, {}
+        return self._publish(record)
+
+    def on_bad_step(self, bad: BadStep) -> None:
+        """One that made no update."""
+        if self.counter:
+            self.counter.tokens = self.counter.attended = 0
+        self.recorder.hold(self._blank(bad.step) | {"bad_step": _without_step(bad)})
+
+    def on_slow_rank(self, rank: int, host: str, seconds: float, usual: float) -> None:
+        self.slow_rank = {"rank": rank, "host": host, "seconds": seconds, "usual_seconds": usual}
+        self.display.say(
+            f"Rank {rank} on {host} is steadily slow: it works for {seconds:.3g} s a step, and its peers for "
+            f"{usual:.3g} s, so they wait for it. Check its GPU's clocks, its host's load and its data.",
+            style="yellow",
+        )
 
     def on_skip(self, step: int) -> None:
         self.display.say(f"Passed over the batch of step {step}.")
+        if (bad := self.bad_steps.decisions.get(step)) and bad.passed_over:
+            self.on_bad_step(bad)
 
     def on_evaluated(self, split: SplitName, results: Sequence[SetLoss]) -> None:
         step = get_train_state().iteration
@@ -185,15 +210,17 @@ class Monitor(Callback):
         now, samples = time.perf_counter(), get_train_state().consumed_train_samples + record["batch_size"]
         seconds_left = None
         if self.first is None:
-            self.first, self.first_ended = record, (now, samples)
+            self.first, self.first_ended, self.timed_samples = record, now, 0
             show_fired(self.display, self.handle, from_all_ranks)
             for name, notes in self._notes().items():
                 if late := [note for note in notes if note not in (self.shown or {}).get(name, ())]:
                     self.display.say(f"{name}: {'; '.join(late)}")
         else:  # by samples, whose number a step may change; with evaluations and saves, without the slow first step
             self.speeds.append(record["tokens_per_second"])
-            then, samples_then = self.first_ended
-            seconds_left = max(0, self.progress.planned_samples - samples) * (now - then) / (samples - samples_then)
+            self.timed_samples += record["batch_size"]
+            seconds_left = (
+                max(0, self.progress.planned_samples - samples) * (now - self.first_ended) / self.timed_samples
+            )
         self.latest = record
         self.recorder.hold(record)
         self.display.step(record, seconds_left)
@@ -205,3 +232,7 @@ class Monitor(Callback):
     def _notes(self) -> dict[str, list[str]]:
         ranks = from_all_ranks({name: settings.notes for name, settings in self.handle.settings.items()})
         return {name: list(dict.fromkeys(note for notes in ranks for note in notes[name])) for name in ranks[0]}
+
+
+def _without_step(bad: BadStep) -> dict[str, Any]:
+    return {key: value for key, value in asdict(bad).items() if key != "step"}

@@ -1,6 +1,6 @@
 """The Megatron callback that knows where a run is: its stage, its last step, and the tokens seen so far."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from itertools import islice
 from typing import Any
@@ -32,7 +32,6 @@ class Progress(Callback):
         self.tokens = self.last_step = 0
         self.planned_samples = 0
         """What `consumed_train_samples` will be after the last step."""
-        self._saved_tokens: dict[int, int] = {}
 
     def start_from(self, plan: Plan, start: Start) -> None:
         self.start, self.begins_stage = start, begins_a_stage(plan, start)
@@ -42,8 +41,7 @@ class Progress(Callback):
         """The checkpoint has been loaded, and the schedules have been built for the stage's own length."""
         state, train, manifest = context.train_state, get_run_config().train, self.start.manifest or {}
         if state.iteration or state.consumed_train_samples or self.start.step:
-            length = manifest.get("megatron", {}).get("seq-length") or get_args().seq_length
-            self.tokens = manifest.get("tokens", (state.consumed_train_samples - state.skipped_train_samples) * length)
+            self._count_tokens_of(manifest)
         if self.begins_stage and context.scheduler:
             self._begin_stage(context.scheduler)
         steps = train.train_iters or 0
@@ -68,10 +66,14 @@ class Progress(Callback):
             f"state of the stage before. Its data {data}, and its learning rate starts at {rate:.3g}."
         )
 
-    def before_save(self, step: int) -> None:
-        """An asynchronous save writes its manifest some steps later."""
-        self._saved_tokens[step] = self.tokens
+    def on_rollback(self, step: int, manifest: Mapping[str, Any]) -> None:
+        self._count_tokens_of(manifest)
 
-    def manifest_entries(self, step: int) -> dict[str, object]:
-        entries: dict[str, object] = {"tokens": self._saved_tokens.get(step, self.tokens), "last_step": self.last_step}
+    def _count_tokens_of(self, manifest: Mapping[str, Any]) -> None:
+        """`manifest` is that of the checkpoint that has just been loaded."""
+        state, length = get_train_state(), manifest.get("megatron", {}).get("seq-length") or get_args().seq_length
+        self.tokens = manifest.get("tokens", (state.consumed_train_samples - state.skipped_train_samples) * length)
+
+    def manifest_entries(self) -> dict[str, object]:
+        entries: dict[str, object] = {"tokens": self.tokens, "last_step": self.last_step}
         return entries | ({"stage": asdict(self.stage)} if self.stage.name else {})

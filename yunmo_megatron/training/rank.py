@@ -3,7 +3,7 @@
 import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 
 from yunmo_megatron.description import Run
 from yunmo_megatron.errors import ConfigError, RankMismatchError
@@ -45,6 +45,7 @@ def rank_of_a_job(plan: Plan, options: LaunchOptions) -> Iterator[Rank]:
     display, meeting = Display(rank(), notes_to_stderr=options.notes_to_stderr), Meeting()
     try:
         with ExitStack() as held:
+            meeting.agree({"bad steps": asdict(options.bad_steps), "audit interval": options.audit_interval})
             yield Rank(options, meeting, display, metrics, held)
     except (KeyboardInterrupt, RankMismatchError):  # every node shows a mismatch
         raise

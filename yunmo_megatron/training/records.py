@@ -1,6 +1,6 @@
 """Where a step's figures go: the `--metrics` file, TensorBoard and W&B."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from megatron.training import get_args, get_tensorboard_writer, get_wandb_writer
@@ -36,6 +36,16 @@ class Recorder:
             self.held |= figures
         elif self.metrics:
             self.metrics.add_to(blank, figures)
+
+    def forget_after(self, step: int, say: Callable[[str], None], *, in_the_file: bool = True) -> None:
+        """The run is about to do the steps after `step` anew."""
+        self.flush()
+        if self.metrics and in_the_file and (kept := self.metrics.forget_after(step)):
+            say(f"{self.metrics.path} had steps after {step}, which this run does anew. A copy is {kept}.")
+        if step and (writer := get_tensorboard_writer()):
+            from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+
+            writer.file_writer.add_event(Event(step=step + 1, session_log=SessionLog(status=SessionLog.START)))
 
     def flush(self) -> None:
         record, self.held = self.held, None

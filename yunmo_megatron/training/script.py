@@ -45,6 +45,9 @@ def run_script(plan: Plan, options: LaunchOptions, script: Path, arguments: Sequ
                 """The script's flags are known only once it has parsed them. From there it starts as `train` does."""
                 whole, job.on_flags = plan_of_script(plan, args), lambda args: set_flags(args, whole.chosen)
                 check_stage(whole.layers)
+                options.check(whole.flags)
+                if options.bad_steps.action:  # Megatron's own check would end the run first
+                    whole.default("no-check-for-nan-in-loss-and-grad")
                 run, lock = whole.describe(world_size()), take_folder(whole, meeting, this.held)
                 manifest = manifest_of(whole, None, "run") | {"layers": run.backend.name}
                 start = agree_on_start(whole, [manifest, as_typed()], options.allowed_changes, meeting)

@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 _COMPILERS = {"triton": ("compile", "_bench"), "_inductor": ("compile_fx",), "_dynamo": ("compile_inner",)}
 """By a folder on its path, the functions that compile or autotune. Any step that brings a new shape may call them."""
+_SAVING = "save_checkpoint", "finish_a_written_save", "check_checkpoint", "roll_back"
 _STACK_FRAMES = 6
 
 
@@ -23,9 +24,12 @@ class Report:
     """Whether a collective that the rank has started is unfinished."""
     compiling: bool
     saving: bool
+    """Or loading, in a rollback."""
+    broken: bool = False
+    """Whether a collective has failed on this rank."""
 
 
-def report_on_this_rank() -> Report:
+def report_on_this_rank(*, broken: bool) -> Report:
     """From the stacks of its threads, and from PyTorch's flight recorder."""
     recorder = torch._C._distributed_c10d
     dump = recorder._dump_nccl_trace_json if dist.get_backend() == "nccl" else recorder._dump_fr_trace_json  # type: ignore[attr-defined]
@@ -46,7 +50,8 @@ def report_on_this_rank() -> Report:
             for frame in frames
             for folder, names in _COMPILERS.items()
         ),
-        saving=any(frame.name in ("save_checkpoint", "maybe_finalize_async_save") for frame in main),
+        saving=any(frame.name in _SAVING for frame in main),
+        broken=broken,
     )
 
 
@@ -62,10 +67,10 @@ def judge(reports: Mapping[int, Report], ranks: int, host_of: Callable[[int], st
     if silent := [rank for rank in range(ranks) if rank not in reports]:
         witness = min(reports, key=lambda rank: not reports[rank].waits)
         return (
-            f"{named(silent)}: it does not answer, so its process is frozen, its host is down or its link is cut. "
-            f"The last collective of rank {witness} is {reports[witness].last_collective}."
+            f"{named(silent)}: it does not answer, so its process is frozen or dead, its host is down or its link is "
+            f"cut. The last collective of rank {witness} is {reports[witness].last_collective}."
         )
-    if any(report.saving for report in reports.values()):
+    if any(report.saving or report.broken for report in reports.values()):
         return ""
     if stuck := [rank for rank, report in reports.items() if not report.waits]:
         report = reports[stuck[0]]

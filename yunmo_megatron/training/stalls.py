@@ -13,7 +13,9 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
+from functools import partial
 from itertools import count
+from typing import Self
 
 import torch.distributed as dist
 from megatron.training import get_args
@@ -23,7 +25,7 @@ from yunmo_megatron.registry.agreement import wait_until
 from yunmo_megatron.training.stall_reports import Report, judge, report_on_this_rank
 
 _SHARE_OF_TIMEOUT, _TIMES_LONGEST_STEP = 0.75, 5
-_PARTING_SECONDS = 2
+_PARTING_SECONDS, _LONGEST_PAUSE = 2, 2
 
 
 class StallWatch(Callback):
@@ -41,31 +43,54 @@ class StallWatch(Callback):
         self.seconds = self.deadline = math.inf  # a run that only evaluates is never watched
         self.progressed_at = self.store_answered_at = time.monotonic()
         self.ended = threading.Event()
+        self.ranks, self.broken = 1, False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        """A rank that dies breaks the collectives of healthy ones. They name it, rather than show their own errors."""
+        try:
+            if self.ranks > 1 and not self.ended.is_set() and _is_from_a_collective(error):
+                self._name_a_lost_rank()
+        finally:
+            self.ended.set()
+
+    def _name_a_lost_rank(self) -> None:
+        with suppress(RuntimeError):  # the store has gone with rank 0, which `Meeting.fail` says
+            if not self.failures():  # else a rank has already shown the cause
+                self.broken, self.deadline = True, 0.0
+                wait_until(lambda: self.deadline > 0 or not self.roll_taker.is_alive(), 4 * self.answer_seconds)
 
     def on_train_start(self, context: CallbackContext) -> None:
         self.rank, self.ranks = dist.get_rank(), dist.get_world_size()
         self.seconds = self.given or _SHARE_OF_TIMEOUT * 60 * get_args().distributed_timeout_minutes
-        self.pause = max(0.5, self.seconds / 20)
+        self.pause = min(max(0.5, self.seconds / 20), _LONGEST_PAUSE + self.ranks / 1000)
         self.answer_seconds = 2 * self.pause + 5
         self.progressed_at = time.monotonic()
         if self.given or self.ranks > 1:
             # A connection of its own, since the main thread may be waiting on the shared one.
-            self.store = dist.PrefixStore("stall", self.store.clone())  # type: ignore[attr-defined]
+            connection = self.store.clone()  # type: ignore[attr-defined]
+            self.store, self.failures = dist.PrefixStore("stall", connection), partial(connection.add, "failures", 0)
             self.store.set(f"host/{self.rank}", socket.gethostname())
-            for task in (self._take_part_in_rolls, self._watch_the_store):
-                threading.Thread(target=task, name="yunmo-stall-watch", daemon=True).start()
+            self.roll_taker, watcher = (
+                threading.Thread(target=task, name="yunmo-stall-watch", daemon=True)
+                for task in (self._take_part_in_rolls, self._watch_the_store)
+            )
+            self.roll_taker.start()
+            watcher.start()
 
     def on_train_step_end(self, context: CallbackContext) -> None:
         self.step, now = context.train_state.iteration + 1, time.monotonic()
         self.longest_step, self.progressed_at = max(self.longest_step, now - self.progressed_at), now
         self._allow_more_time()
 
-    def on_eval_step_end(self, context: CallbackContext) -> None:
+    def on_progress(self, *_: object) -> None:
         self.progressed_at = time.monotonic()
-        self._allow_more_time()
+        if self.step:
+            self._allow_more_time()
 
-    def on_checkpoint_saved(self, context: CallbackContext) -> None:
-        self.on_eval_step_end(context)
+    on_eval_step_end = on_checkpoint_saved = on_progress
 
     def on_train_end(self, context: CallbackContext) -> None:
         self.ended.set()
@@ -80,7 +105,7 @@ class StallWatch(Callback):
                     self.store_answered_at = time.monotonic()
                     if self.ended.wait(self.pause):
                         return
-                self.store.set(f"{roll}/{self.rank}", json.dumps(asdict(report_on_this_rank())))
+                self.store.set(f"{roll}/{self.rank}", json.dumps(asdict(report_on_this_rank(broken=self.broken))))
                 if judges := self.store.add(f"{roll}/answers", 1) == 1:
                     self.store.set(f"{roll}/verdict", self._verdict(roll))
                 if verdict := self.store.get(f"{roll}/verdict").decode():
@@ -92,7 +117,7 @@ class StallWatch(Callback):
         wait_until(lambda: store.add(f"{roll}/answers", 0) == self.ranks, self.answer_seconds)
         answered = [rank for rank in range(self.ranks) if store.check([f"{roll}/{rank}"])]
         reports = {rank: Report(**json.loads(store.get(f"{roll}/{rank}"))) for rank in answered}
-        if self.progressed_at != progressed_at or self.ended.is_set():
+        if self.progressed_at != progressed_at or self.ended.is_set() or self.failures():
             return ""
         return judge(reports, self.ranks, lambda rank: store.get(f"host/{rank}").decode())
 
@@ -112,3 +137,12 @@ class StallWatch(Callback):
             self.show(f"error: The job has made no progress for {waited:.0f} s, since step {self.step}. {verdict}")
         time.sleep(_PARTING_SECONDS)  # the launcher ends all ranks once one exits, and the store may end with this one
         os._exit(1)  # the main thread may never return from its collective
+
+
+def _is_from_a_collective(error: BaseException | None) -> bool:
+    """Gloo's errors have no class of their own; each begins with the place in its source."""
+    while error is not None:
+        if isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "gloo/transport" in str(error)):
+            return True
+        error = error.__cause__ or error.__context__
+    return False

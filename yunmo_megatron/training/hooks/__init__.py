@@ -1,6 +1,8 @@
 """What the launcher itself adds to Megatron, declared as patches so that it is checked like any other."""
 
 from yunmo_megatron.training.hooks import (
+    background,
+    bad_steps,
     batch_schedule,
     callbacks,
     evaluating,
@@ -14,6 +16,8 @@ from yunmo_megatron.training.hooks import (
 )
 
 PATCHES = (
+    background.patch,
+    bad_steps.patch,
     batch_schedule.patch,
     callbacks.patch,
     evaluating.patch,

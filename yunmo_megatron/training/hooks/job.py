@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from megatron.training.callbacks import Callback
     from torch import Tensor
 
+    from yunmo_megatron.training.bad_steps import BadSteps
     from yunmo_megatron.training.progress import Progress
 
 
@@ -23,9 +24,13 @@ def _nothing(*_: object) -> None:
 @dataclass
 class Job:
     manifest: Callable[[], dict[str, Any]] = dict
-    """Gives the manifest for a checkpoint that is being saved."""
+    """Gives what all of the run's checkpoints record."""
     checkpoint: Path | None = None
-    """The one that was checked, and that the run starts from."""
+    """The one that was checked, and that the run starts from or goes back to."""
+    prunes: bool = False
+    """Whether the launcher removes old checkpoints, in Megatron's place."""
+    require_folder: Callable[[], None] = _nothing
+    """Raises unless the job still holds the lock of `--save`."""
     callbacks: Callable[[], list["Callback"]] = field(default=list)
     on_flags: Callable[[Namespace], None] = _nothing
     """Gets what Megatron's parser gave, before Megatron validates it, and may change it."""
@@ -37,7 +42,10 @@ class Job:
     """Each gets the number of a step, once the loop has logged and evaluated it."""
     before_save: list[Callable[[int], None]] = field(default_factory=list)
     """Each gets the step's number, and may stop the run before anything is written."""
+    on_rollback: list[Callable[[int, dict[str, Any]], None]] = field(default_factory=list)
+    """Each gets the step and the manifest of a checkpoint that the running job has loaded."""
     progress: "Progress | None" = None
+    bad_steps: "BadSteps | None" = None
     say: Callable[[str], None] = _nothing
     """Shows a line in the terminal."""
     on_evaluated: Callable[[SplitName, Sequence[SetLoss]], None] = _nothing
@@ -45,6 +53,11 @@ class Job:
     """Gets a layer's number, and the experts that its router chose for a training micro-batch."""
     on_stop: Callable[[str, str | None], None] = _nothing
     """Gets why the loop is about to end; and a remedy, if the user did not ask for that."""
+
+    def manifest_now(self) -> dict[str, Any]:
+        """That of a checkpoint of the present step."""
+        parts = (part.manifest_entries() for part in (self.progress, self.bad_steps) if part)
+        return self.manifest() | {key: value for part in parts for key, value in part.items()}
 
     @classmethod
     def of(cls, settings: Settings) -> Self:

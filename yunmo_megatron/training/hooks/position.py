@@ -54,21 +54,37 @@ def pass_over_a_skipped_batch(
     settings: Settings, iterators: Iterators, config: PretrainConfigContainer, state: TrainState
 ) -> bool:
     """Returns whether the step is to make no update."""
-    loop = settings.store(_Loop)
-    loop.skipping = state.iteration + 1 in config.train.iterations_to_skip
+    loop, job, step = settings.store(_Loop), Job.of(settings), state.iteration + 1
+    loop.skipping = step in config.train.iterations_to_skip or bool(job.bad_steps and job.bad_steps.passes_over(step))
     if loop.skipping:
         from megatron.core.num_microbatches_calculator import get_current_running_global_batch_size
         from megatron.core.num_microbatches_calculator import get_num_microbatches as micro_batches
 
-        for iterator in _each(iterators):
+        for iterator in each_iterator(iterators):
             for _ in range(micro_batches()):
                 next(iterator)
             if hasattr(iterator, "advance"):  # a rerun must not replay them
                 iterator.advance()
         state.skipped_train_samples += get_current_running_global_batch_size()
-        for listener in Job.of(settings).on_skip:
-            listener(state.iteration + 1)
+        for listener in job.on_skip:
+            listener(step)
     return loop.never_updates or loop.skipping
+
+
+@patch.rewrite(
+    f"{_TRAINING}:train",
+    "callback_manager.trigger('on_train_step_end')",
+    after="if count_a_bad_step_as_skipped(train_state):\n    skipped_iter = 0",
+    name=_SKIPPING,
+)
+def count_a_bad_step_as_skipped(settings: Settings, state: TrainState) -> bool:
+    """From here it goes through the loop as a step that was skipped beforehand does."""
+    from megatron.core.num_microbatches_calculator import get_current_running_global_batch_size
+
+    loop, steps = settings.store(_Loop), Job.of(settings).bad_steps
+    loop.skipping = bool(steps and steps.held_back)
+    state.skipped_train_samples += get_current_running_global_batch_size() * loop.skipping
+    return loop.skipping
 
 
 @patch.wrap(f"{_TRAINING}:training_log", name=_SKIPPING)
@@ -100,9 +116,9 @@ def record_each_batch(original: Callable[..., Any], settings: Settings, self: Re
     return batch
 
 
-def _each(iterators: Iterators) -> Iterator[RerunDataIterator]:
+def each_iterator(iterators: Iterators) -> Iterator[RerunDataIterator]:
     if isinstance(iterators, list):
         for inner in iterators:
-            yield from _each(inner)
+            yield from each_iterator(inner)
     elif iterators is not None:
         yield iterators
