@@ -40,6 +40,12 @@ patch = Patch(
         "adamw_betas": _maths((0.9, 0.95), "AdamW's betas", "adam-beta1", "adam-beta2", minimum=0, below=1),
         "adamw_eps": _maths(1e-8, "AdamW's epsilon", "adam-eps", minimum=0),
         "bucket_elements": Option(1 << 27, "Matrix entries that a rank orthogonalizes at one time", minimum=1),
+        "buffer_layout": Option(
+            "padded",
+            "The matrices' buffers under the distributed optimizer",
+            choices=("padded", "compact"),
+            flags=("layer-wise-param-layout",),
+        ),
     },
 )
 patch.check(muon_problems)

@@ -38,6 +38,6 @@ def muon_problems(run: Run, options: Options) -> Iterator[str]:
 def estimate_muon(stage: Stage, options: Options) -> None:
     """One moment in place of Adam's two. A matrix that is split over ranks goes to one of them and back, in 16 bits."""
     mesh = stage.run.mesh
-    stage.execution.matrix_state_bytes = 4
+    stage.execution.matrix_state_bytes, stage.execution.matrix_buffers = 4, options["buffer_layout"]
     entries = stage.matrices * share_sent(mesh.tensor) + stage.experts * share_sent(mesh.expert_tensor)
     stage.execution.extra_sent_bytes["muonclip"] = 2 * 2 * entries

@@ -8,7 +8,7 @@ from yunmo_megatron import Changes, Settings
 
 if TYPE_CHECKING:
     from torch import Tensor
-    from torch.distributed import ProcessGroup
+    from torch.distributed import ProcessGroup, Work
 
 changes = Changes()
 
@@ -27,3 +27,18 @@ def gather_uneven_rows(
 
     ranks = group.size()
     dist.all_to_all_single(output, torch.cat([rows] * ranks), list(counts), [len(rows)] * ranks, group)
+
+
+@changes.rewrite(
+    "megatron.core.distributed.param_gather:all_gather_v",
+    "torch.distributed.all_gather(slots, slots[rank], group=group, async_op=async_op)",
+    becomes="gather_uneven_weights(slots, group, async_op)",
+)
+def gather_uneven_weights(settings: Settings, slots: list[Tensor], group: ProcessGroup, async_op: bool) -> Work | None:
+    """Ranks that own whole matrices own different numbers of entries. NCCL too has each owner broadcast its own."""
+    import torch.distributed as dist
+
+    for owner, slot in enumerate(slots):
+        work = dist.broadcast(slot, group=group, group_src=owner, async_op=True)
+        work.wait()
+    return work if async_op else None

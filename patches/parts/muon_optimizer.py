@@ -40,6 +40,8 @@ def set_optimizer_flags(arguments: dict[str, Any], settings: Settings) -> None:
         settings.options = {**settings.options, "newton_schulz_coefficients": COEFFICIENTS[polynomials]}
     options = settings.options
     args.use_distributed_optimizer |= args.optimizer == "dist_muon"
+    if args.use_distributed_optimizer and options["buffer_layout"] == "compact":
+        args.layer_wise_param_layout = "compact"
     args.optimizer, args.lr, args.weight_decay = "muonclip", options["lr"], options["weight_decay"]
     args.adam_beta1, args.adam_beta2 = options["adamw_betas"]
     args.adam_eps, args.qk_clip, args.log_max_attention_logit = options["adamw_eps"], False, False  # it does both

@@ -45,10 +45,11 @@ def assert_refused(run, advice):
         (SHARDED, STAGE_WITHOUT_EXPERTS, (2, f"{TP} 2 --sequence-parallel {ETP} 1")),
         ("--patch muonclip", (1, ""), (2, f"{EP} 2")),
         (f"--patch muonclip {SHARDED}", (2, f"{EP} 2"), (2, f"{PP} 2 --hybrid-layer-pattern +|-+E")),
+        (f"--patch muonclip {SHARDED}", (2, ""), (2, "--set muonclip.buffer_layout=compact --overlap-grad-reduce")),
         ("--optimizer sgd --lr 0.3", (2, f"{EP} 2"), (1, "")),
         ("--optimizer dist_muon --muon-fp32-matmul-prec high", (1, ""), (2, f"{EP} 2")),
     ],
-    ids=["adam", "distributed-adam", "muonclip", "distributed-muonclip", "sgd", "muon"],
+    ids=["adam", "distributed-adam", "muonclip", "distributed-muonclip", "compact-muonclip", "sgd", "muon"],
 )
 def test_experts_resume_at_another_layout(tmp_path, optimizer, first, second):
     unbroken = save_each_step(f"{EXPERTS} {optimizer}", tmp_path, first)

@@ -1,6 +1,7 @@
 """The choices about how a model is executed that decide its memory and traffic."""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 
 @dataclass(kw_only=True)
@@ -34,6 +35,8 @@ class Execution:
     """Anything else that a patch holds only while the loss and its gradient are computed."""
     matrix_state_bytes: int = 8
     """The optimizer's state for each entry of a weight matrix, the master weight aside."""
+    matrix_buffers: Literal["flat", "padded", "compact"] = "flat"
+    """Under the distributed optimizer: cut evenly; or in one of the two layouts that keep each matrix on one rank."""
     all_to_all_ranks: int = 1
     """Context-parallel ranks that exchange attention heads; keys and values go round a ring between such groups."""
     recurrence_exchanges_heads: bool = True

@@ -83,6 +83,10 @@ class Geometry:
         """The weights of an MLP whose inner layer has `width` channels."""
         return self.hidden * width * (3 if self.args.swiglu or self.args.quick_geglu else 2)
 
+    def first_mlp_weight(self, width: int) -> int:
+        """The entries of that MLP's first matrix, which also holds its gate."""
+        return self.mlp_weights(width) - self.hidden * width
+
 
 def require_positive(flag: str, value: int | None) -> None:
     if (value or 0) < 1:

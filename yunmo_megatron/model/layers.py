@@ -50,6 +50,10 @@ class LayerKind:
         """Entries in the matrices of all its routed experts, and of those that one token meets."""
         return 0, 0
 
+    def largest_weight(self, geometry: Geometry) -> int:
+        """Entries in the largest of the parameters that `weights` counts."""
+        raise self._no_formula()
+
     def mixing_flops(self, geometry: Geometry, document_tokens: float) -> float:
         """FLOPs for each token, forward and backward, beyond the products with its weights."""
         raise self._no_formula()
@@ -100,6 +104,10 @@ class Kda(StateSpace):
         gate = args.linear_key_head_dim * (hidden + width) if geometry.model.kda_two_stage_gates else hidden * width
         return hidden * (4 * width + args.linear_num_key_heads) + 2 * gate
 
+    def largest_weight(self, geometry: Geometry) -> int:
+        """Queries, keys and values share a projection with the two gates, unless those have two stages."""
+        return geometry.hidden * self.width(geometry) * (3 if geometry.model.kda_two_stage_gates else 5)
+
     def mixing_flops(self, geometry: Geometry, document_tokens: float) -> float:
         """The delta rule as a recurrence: three products with the state."""
         return 6 * 3 * self.width(geometry) * geometry.args.linear_value_head_dim
@@ -138,6 +146,9 @@ class Attention(LayerKind):
     def weights(self, geometry: Geometry) -> int:
         heads = (2 + geometry.args.attention_output_gate) * geometry.heads + 2 * geometry.groups
         return geometry.hidden * geometry.head_width * heads
+
+    def largest_weight(self, geometry: Geometry) -> int:
+        return self.weights(geometry) - geometry.hidden * geometry.head_width * geometry.heads
 
     def mixing_flops(self, geometry: Geometry, document_tokens: float) -> float:
         """Only the half of the logits that the causal mask leaves."""
@@ -183,6 +194,11 @@ class LatentAttention(Attention):
         up = args.kv_lora_rank * heads * (args.qk_head_dim + args.v_head_dim)
         return query + hidden * (args.kv_lora_rank + args.qk_pos_emb_head_dim + heads * args.v_head_dim) + up
 
+    def largest_weight(self, geometry: Geometry) -> int:
+        args = geometry.args
+        query = (args.q_lora_rank or geometry.hidden) * (args.qk_head_dim + args.qk_pos_emb_head_dim)
+        return geometry.heads * max(query, geometry.hidden * args.v_head_dim)
+
     def fp8_inputs(self, geometry: Geometry, mesh: Mesh) -> tuple[float, float]:
         """Two projections read the norm's output."""
         hidden = geometry.hidden / mesh.sequence_shards
@@ -202,6 +218,9 @@ class Mlp(LayerKind):
 
     def weights(self, geometry: Geometry) -> int:
         return geometry.mlp_weights(geometry.ffn)
+
+    def largest_weight(self, geometry: Geometry) -> int:
+        return geometry.first_mlp_weight(geometry.ffn)
 
     def mixing_flops(self, geometry: Geometry, document_tokens: float) -> float:
         return 0
@@ -233,6 +252,9 @@ class Experts(Mlp):
         """The shared expert and the router."""
         shared = geometry.mlp_weights(geometry.args.moe_shared_expert_intermediate_size or 0)
         return shared + geometry.hidden * (geometry.args.num_experts or 0)
+
+    def largest_weight(self, geometry: Geometry) -> int:
+        return geometry.first_mlp_weight(geometry.args.moe_shared_expert_intermediate_size or 0)
 
     def routed_weights(self, geometry: Geometry) -> tuple[int, int]:
         each = geometry.mlp_weights(geometry.expert_ffn)

@@ -42,9 +42,9 @@ def _state_bytes(stage: Stage) -> float:
     moments = 4 if stage.run.args.optimizer in ("sgd", "lion") else 8
     dense = stage.embeddings * (master + moments) + stage.matrices * (master + stage.execution.matrix_state_bytes)
     experts = stage.experts * (master + stage.execution.matrix_state_bytes)
-    if stage.run.args.use_distributed_optimizer:
+    if stage.shards_optimizer:
         dense, experts = dense / (mesh.data * mesh.context), experts / stage.expert_replicas
-    return (stage.embeddings + stage.matrices + stage.experts) * (element + 4) + dense + experts
+    return (stage.embeddings + stage.matrices + stage.experts + sum(stage.padding)) * (element + 4) + dense + experts
 
 
 def _activation_bytes(stage: Stage) -> tuple[float, float]:

@@ -13,7 +13,7 @@ from yunmo_megatron.planning.stage import stages_of
 from yunmo_megatron.registry import Catalog
 
 _WORTHWHILE = 0.99
-_MEGATRONS_OWN = {0: "--use-distributed-optimizer", 20: "--micro-batch-size 1"}
+_MEGATRONS_OWN = {0: "--use-distributed-optimizer", 5: "--layer-wise-param-layout compact", 20: "--micro-batch-size 1"}
 """On the scale of `Patch.saves_memory`. Wider layouts come after all of these."""
 _RANKS_IN_A_NODE = 8
 

@@ -7,6 +7,7 @@ from yunmo_megatron.description import Run
 from yunmo_megatron.model.execution import Execution
 from yunmo_megatron.model.layers import CannotEstimate, layer_kind
 from yunmo_megatron.model.totals import position_weights, require_known_architecture
+from yunmo_megatron.planning.batch_sizes import batch_schedule
 from yunmo_megatron.registry import Patch
 
 GIB = 2**30
@@ -26,7 +27,7 @@ class Stage:
         self.run, args, geometry, mesh = run, run.args, run.geometry, run.mesh
         self.first, self.last = index == 0, index == mesh.pipeline - 1
         self.layers = _layers_of_stage(run, index) + geometry.mtp_layers * self.last
-        self.micro_batches = max(1, (args.global_batch_size or 0) // (mesh.data * args.micro_batch_size))
+        self.micro_batches = micro_batches_of(run)
         self.in_flight = min(self.micro_batches, mesh.pipeline - index)
         """Micro-batches that have had their forward pass and wait for their backward pass."""
         self.tokens = args.seq_length * args.micro_batch_size / mesh.context
@@ -44,12 +45,31 @@ class Stage:
         expert_ranks = mesh.expert * mesh.expert_tensor
         self.experts = sum(kind.routed_weights(geometry)[0] for kind in kinds) / expert_ranks
         self.expert_replicas = mesh.world // (mesh.pipeline * expert_ranks)
+        self.shards_optimizer = args.use_distributed_optimizer or args.optimizer == "dist_muon"
 
         self.execution = Execution(
             recomputes=args.recompute_granularity == "full",
             layers_per_checkpoint=args.recompute_num_layers or 1,
             stores_attention_logits=not run.backend.uses_te,
             matrix_state_bytes=8 if args.optimizer in ("adam", "soap") else 4,
+            matrix_buffers="flat" if args.optimizer in ("adam", "sgd") else args.layer_wise_param_layout,
+        )
+
+    @property
+    def padding(self) -> tuple[float, float]:
+        """Unused entries in the buffers of the matrices and of the experts.
+
+        A rank that owns whole matrices has a shard no smaller than the largest, and all shards are of one size. So on
+        many data-parallel ranks the buffers grow with the job.
+        """
+        geometry, mesh = self.run.geometry, self.run.mesh
+        if not self.shards_optimizer or self.execution.matrix_buffers != "padded":
+            return 0.0, 0.0
+        dense = max((layer_kind(symbol).largest_weight(geometry) for symbol in self.layers), default=0) / mesh.tensor
+        expert = bool(self.experts) * geometry.first_mlp_weight(geometry.expert_ffn) / mesh.expert_tensor
+        return (
+            max(0.0, dense * mesh.data * mesh.context - self.matrices),
+            max(0.0, expert * self.expert_replicas - self.experts),
         )
 
 
@@ -64,6 +84,22 @@ def stages_of(run: Run, patches: Sequence[Patch]) -> list[Stage]:
             for estimate in patch.estimates:
                 estimate(stage, run.patches[patch.name])
     return stages
+
+
+def micro_batches_of(run: Run) -> int:
+    """Those that a rank runs in a step; under a batch-size schedule, at its end."""
+    samples = max(batch_schedule(run.flags).values(), default=run.args.global_batch_size or 0)
+    return max(1, samples // (run.mesh.data * run.args.micro_batch_size))
+
+
+def virtual_stages_of(run: Run) -> int:
+    """The chunks of layers that each pipeline rank holds."""
+    args, geometry, ranks = run.args, run.geometry, run.mesh.pipeline
+    if len(geometry.pattern_parts) > 1:
+        return len(geometry.pattern_parts) // ranks
+    if layers := args.num_layers_per_virtual_pipeline_stage:
+        return math.ceil(len(geometry.layers) / (geometry.symbols_per_layer * ranks * layers))
+    return args.num_virtual_stages_per_pipeline_rank or 1
 
 
 def _layers_of_stage(run: Run, index: int) -> str:

@@ -21,17 +21,25 @@ def _sent_bytes(stage: Stage) -> dict[str, float]:
     )
     per_channel = stage.micro_batches * stage.tokens * element
     passes = 2 + stage.execution.recomputes
-    gradient_bytes = 4 + element if args.use_distributed_optimizer else 8
-    dense = (stage.embeddings + stage.matrices) * share_sent(mesh.data * mesh.context)
     routed = stage.layers.count("E") * stage.hidden * 2 * passes * per_channel
     expert_ranks = mesh.expert * mesh.expert_tensor
     gathers = args.moe_token_dispatcher_type == "allgather"
     copies = expert_ranks - 1 if gathers else args.moe_router_topk * share_sent(expert_ranks)
     context = sum(layer_kind(symbol).context_traffic(geometry, mesh, stage.execution) for symbol in stage.layers)
     return {
-        "data": gradient_bytes * (dense + stage.experts * share_sent(stage.expert_replicas)),
+        "data": _data_parallel_bytes(stage),
         "tensor": len(stage.layers) * geometry.hidden * 2 * share_sent(mesh.tensor) * passes * per_channel,
         "pipeline": (2 - stage.first - stage.last) * stage.hidden * per_channel,
         "context": context / mesh.tensor * passes * per_channel,
         "expert": routed * copies,
     }
+
+
+def _data_parallel_bytes(stage: Stage) -> float:
+    """Gradients go in fp32, to all replicas or to their owner alone. Owners then send the weights back."""
+    mesh, (dense_padding, expert_padding) = stage.run.mesh, stage.padding
+    for_an_entry = 4 + stage.run.precision.element_bytes if stage.shards_optimizer else 8
+    in_a_matrix = for_an_entry + 4 * (stage.shards_optimizer and stage.execution.matrix_buffers == "compact")
+    dense = stage.embeddings * for_an_entry + (stage.matrices + dense_padding) * in_a_matrix
+    experts = (stage.experts + expert_padding) * in_a_matrix
+    return dense * share_sent(mesh.data * mesh.context) + experts * share_sent(stage.expert_replicas)
