@@ -8,7 +8,7 @@ from typing import NoReturn
 from yunmo_megatron.config.recipe import built_in_recipes
 from yunmo_megatron.errors import ConfigError, suggest
 
-_PASSES_FLAGS_ON = ("train", "plan", "tune", "eval")
+_PASSES_FLAGS_ON = ("train", "plan", "tune", "eval", "rehearse")
 _OTHER_FLAGS = "Any other flag goes to Megatron, such as --data-path PREFIX, --save DIR and --train-iters N."
 
 _EVAL_FLAGS = (
@@ -56,6 +56,10 @@ def parse_command_line(argv: list[str]) -> Namespace:
             own.add_argument("--output", type=Path, metavar="FILE", help="by default the cache, where runs find it")
             own.add_argument("--missing-only", action="store_true", help="tune only kernels that have no preset")
 
+    own = command("rehearse", "rehearsing", "Run one rank of a large job on one device, and measure it")
+    _add_recipe_flags(own, trains=True)
+    _add_rehearsal_flags(own)
+
     own = command("eval", "evaluating", "Give a checkpoint's loss and perplexity on each of some datasets")
     own.add_argument("checkpoint", type=Path, metavar="CHECKPOINT", help="a --save folder, or one step in it")
     own.add_argument("--json", action="store_true")
@@ -97,6 +101,18 @@ def parse_command_line(argv: list[str]) -> Namespace:
         commands.choices[args.command].error(f"unrecognized arguments: {' '.join(flags)}")
     args.flags = flags
     return args
+
+
+def _add_rehearsal_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("--world-size", type=int, required=True, metavar="N", help="the job's ranks")
+    parser.add_argument("--rank", type=int, metavar="R", help="by default the first of each pipeline stage")
+    parser.add_argument("--timed-steps", type=int, default=1, metavar="N", help="more give steadier times (1)")
+    parser.add_argument("--whole-steps", action="store_true", help="run all of a step's micro-batches")
+    parser.add_argument("--gpus-per-node", type=int, default=8, metavar="N", help="for the projection (8)")
+    for flag, default in (("--intra-node-bandwidth", 360.0), ("--inter-node-bandwidth", 45.0)):
+        parser.add_argument(flag, type=float, default=default, metavar="GB/S", help=f"of one GPU ({default:g})")
+    parser.add_argument("--latency-us", type=float, default=20.0, metavar="US", help="of one collective (20)")
+    parser.add_argument("--json", action="store_true")
 
 
 def _add_recipe_flags(parser: ArgumentParser, *, trains: bool, evaluates: bool = False) -> None:

@@ -29,11 +29,15 @@ def recipe_layers(args: Namespace) -> list[Recipe]:
     return layers
 
 
-def training_plan(layers: list[Recipe]) -> Plan:
-    # Long sequences fragment the default allocator. torch reads this as it is imported.
+def prefer_expandable_segments(layers: list[Recipe]) -> None:
+    """Long sequences fragment the default allocator. torch reads this setting as it is imported."""
     graphs = any("cuda-graph-impl" in layer.megatron for layer in layers)
     if not graphs and "PYTORCH_ALLOC_CONF" not in os.environ:
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+
+
+def training_plan(layers: list[Recipe]) -> Plan:
+    prefer_expandable_segments(layers)
     return make_plan(layers, visible_device, lambda plan: plan.check(world_size()))
 
 
