@@ -3,6 +3,7 @@ format: yunmo-recipe-v1
 extends: hybrid-1b
 patches:
   muonclip:
+    buffer_layout: compact # padded buffers would grow with the job
   ulysses:
 megatron:
   hybrid-layer-pattern: K-KEKE+EKEKEKE|+EKEKEKE+EKEKE|KE+EKEKEKE+EKE|KEKE+EKEKE+E
