@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from yunmo_megatron import Options, Patch, Settings
@@ -37,6 +37,14 @@ patch.check(lambda run, options: patch.refusals(run.weight_sharding_flags))
 def estimate_chunks(stage: Stage, options: Options) -> None:
     stage.execution.mlp_chunk_tokens = stage.run.engine.feed_forward_chunk_tokens
     stage.execution.mlp_replays_chunks = stage.run.engine.feed_forward_serial_backward
+
+
+@patch.setup
+def chunk_expert_products(settings: Settings) -> Iterator[None]:
+    from yunmo_patches.mcore.feed_forward.chunks import ChunksInProducts
+
+    settings.offer(ChunksInProducts(settings))
+    yield
 
 
 @patch.wrap(f"{MLP}.forward", proof=False)

@@ -50,12 +50,12 @@ def estimate_segments(stage: Stage, options: Options) -> None:
 @patch.after(f"{KDA}.__init__")
 def segment_delta_rule(mixer: KimiDeltaAttention, settings: Settings) -> None:
     from yunmo_megatron.kda import configure_kda_mixer_runtime
-    from yunmo_patches.mcore.kda import BySegments
+    from yunmo_patches.mcore.kda import BySegments, kernels_of
 
     configure_kda_mixer_runtime(mixer, settings.engine)
     reason = BySegments(settings).why_not(mixer)
     settings.note(f"delta rule only ({reason})" if reason else "whole layer")
-    settings.note(f"on {'FLA kernels' if settings.device == 'cuda' else 'the PyTorch reference'}")
+    settings.note(f"on {kernels_of(mixer, settings)}")
 
 
 @patch.setup

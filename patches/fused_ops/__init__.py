@@ -16,6 +16,8 @@ patch = Patch(
     precedes=MODEL,
     options={
         "grouped_experts": Option(True, "A rank's experts run as one grouped matrix product"),
+        "experts_in_products": Option(True, "On Hopper, those products also gather, activate and weight the tokens"),
+        "kda_kernels": Option(True, "On Hopper, KDA runs on our own kernels; false takes FLA's"),
         "swiglu_in_products": Option(True, "On Hopper, a dense block's activation runs inside its matrix products"),
     },
 )
@@ -28,6 +30,6 @@ def report_what_te_does_itself(arguments: dict[str, Any], settings: Settings) ->
     if config.transformer_impl == "transformer_engine" and settings.run and settings.run.backend.uses_te:
         replaced = ["residual_gradient_in_norm", "fused_weight_gradients", "fused_adam", "gradient_norm_on_device"]
         replaced += ["rotary_kernel", "rotary_while_splitting"] * config.apply_rope_fusion
-        replaced += ["grouped_experts"] * bool(config.num_moe_experts)
+        replaced += ["grouped_experts", "experts_in_products"] * bool(config.num_moe_experts)
         for change in replaced:
             settings.mark_idle(change, "Transformer Engine's layers bring their own")

@@ -11,6 +11,7 @@ from yunmo_patches import DATA_PARALLEL
 if TYPE_CHECKING:
     from megatron.core.distributed import DistributedDataParallel
     from megatron.core.transformer.moe.experts import SequentialMLP
+    from megatron.core.transformer.moe.moe_layer import MoELayer
     from torch import Tensor
 
 changes = Changes()
@@ -38,7 +39,10 @@ def grouped_experts(
     permuted_probs: Tensor,
 ) -> Any:
     from yunmo_patches.mcore.feed_forward.experts import run_grouped, why_not_grouped
+    from yunmo_patches.mcore.feed_forward.in_products import Experts
 
+    if len(permuted_probs) and (fused := Experts.of(self, permuted_local_hidden_states, settings)):
+        return fused.on_sorted_rows(permuted_local_hidden_states, tokens_per_expert, permuted_probs), None
     if reason := why_not_grouped(self, settings):
         settings.mark_idle("grouped_experts", reason)
     if reason or len(permuted_probs) == 0:
@@ -46,6 +50,23 @@ def grouped_experts(
     settings.mark_fired("grouped_experts")
     settings.note("grouped experts")
     return run_grouped(self, permuted_local_hidden_states, tokens_per_expert, permuted_probs, settings), None
+
+
+@changes.before(f"{_MOE}.moe_layer:MoELayer.preprocess", "self", "hidden_states", proof=False)
+def experts_in_products(arguments: dict[str, Any], settings: Settings) -> None:
+    from yunmo_patches.mcore.feed_forward.in_products import choose_dispatcher
+
+    choose_dispatcher(arguments["self"], arguments["hidden_states"], settings)
+
+
+@changes.wrap(f"{_MOE}.moe_layer:MoELayer.routed_experts_compute", proof=False)
+def experts_without_sorting(
+    original: Callable[..., Any], settings: Settings, self: MoELayer, hidden_states: Tensor, probs: Tensor
+) -> Any:
+    from yunmo_patches.mcore.feed_forward.in_products import run_unsorted
+
+    out = run_unsorted(self, hidden_states, probs, settings)
+    return original(self, hidden_states, probs) if out is None else (out, None)
 
 
 # Stock sums each token's experts with 16-bit atomics, in whatever order they come: forward here, backward in `permute`.

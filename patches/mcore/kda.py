@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
 from megatron.core.ssm.gated_delta_net.kda import KimiDeltaAttention
 from megatron.core.tensor_parallel import mappings
 from megatron.core.utils import ensure_params_ready
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 
 from yunmo_megatron import ConfigError, Settings
 from yunmo_megatron.kda import context_parallel
+from yunmo_megatron.kda.kernels import why_not_ours
 from yunmo_megatron.kda.layer import KdaLayer, KdaWeights
 from yunmo_megatron.kda.runtime import segment_tokens_of
 from yunmo_megatron.sequence import Documents, Segment, plan_segments
@@ -125,6 +127,15 @@ def why_not_kda_layer(mixer: KimiDeltaAttention, settings: Settings) -> str | No
         if present:
             return name
     return why_not_bypass(mixer.children(), settings, in_fp8=True)
+
+
+def kernels_of(mixer: KimiDeltaAttention, settings: Settings) -> str:
+    """Whose kernels `chunk_kda` takes for this mixer, as words for the start-up table."""
+    if settings.device != "cuda":
+        return "the PyTorch reference"
+    device = torch.device("cuda", torch.cuda.current_device())
+    reason = why_not_ours(device, mixer.config.params_dtype, mixer.key_head_dim, mixer.value_head_dim)
+    return f"FLA's kernels ({reason})" if reason else "our kernels"
 
 
 def _one_segment(call: SegmentCall, layer: KdaLayer, x: Tensor, documents: Documents | None) -> Tensor:

@@ -2,9 +2,10 @@
 
 Each program takes tiles of 128 x 256 in turn. Eight warps multiply, and leave the tile in shared memory, rounded to
 bf16 as a separate product would be. Four more warps run the epilogue on it, while the eight multiply the next tile.
+In a grouped product each group of rows has a right matrix of its own, and the rows may be gathered as they are loaded.
 """
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 import triton
@@ -12,6 +13,7 @@ from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
+    async_copy,
     fence_async_shared,
     mbarrier,
     tma,
@@ -20,6 +22,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from yunmo_megatron.hopper.compat import sync_warps, tma_load
+from yunmo_megatron.hopper.groups import Groups, Matrices
 from yunmo_megatron.hopper.shared import await_room, await_use, barriers, buffers, packed, tiles_of
 
 TILE_ROWS, TILE_COLUMNS, STRIP_ROWS = gl.constexpr(128), gl.constexpr(256), gl.constexpr(16)
@@ -33,6 +36,7 @@ _BAND = gl.constexpr(16)
 ONCE = gl.constexpr("evict_first")
 """The eviction policy for what an epilogue reads and writes, which would otherwise push the operands out of L2."""
 _SUMS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [8, 1], [16, 256, 16]))
+_GATHERED = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [8, 1], [1, 0]))
 
 
 def product(
@@ -66,8 +70,44 @@ def product(
     operands = tiles_of(packed(left), [128, _DEPTH.value]), tiles
     with torch.cuda.device(left.device):
         _product[(programs,)](
-            *operands, only_if, rows, down, across, depth, finish, arguments, num_warps=8, maxnreg=168
+            *operands, (), only_if, rows, down, across, depth, finish, arguments, num_warps=8, maxnreg=168
         )
+
+
+def grouped_product(
+    left: Tensor,
+    sources: Tensor | None,
+    right: Matrices,
+    form: Literal["plain", "transposed", "halves"],
+    groups: Groups,
+    finish: triton.JITFunction,
+    arguments: tuple[Tensor | gl.constexpr | None, ...],
+) -> None:
+    """`product`, in which each group of rows meets its own matrix. The `rows` that `finish` gets is the group's end.
+
+    Args:
+        left: `[rows, depth]`, with a depth that is a multiple of 64.
+        sources: int32 `[rows]`: take `left[sources]` in place of `left`, without making it.
+        right: A matrix for each group.
+        form: How each is stored: as `[depth, columns]`, as its transpose, or as two such transposes, one above the
+            other, each of which gives one half of every tile.
+        groups: The tiles of rows.
+        finish: As for `product`. Rows of a tile beyond the group's end hold anything.
+        arguments: As for `product`.
+    """
+    left, depth, (height, width) = packed(left), _DEPTH.value, right.shape
+    block, across = {
+        "plain": ([1, 1, depth, 256], -(-width // 256)),
+        "transposed": ([1, 1, 256, depth], -(-height // 256)),
+        "halves": ([1, 2, 128, depth], -(-height // 256)),
+    }[form]
+    tables = groups.count, groups.tiles, right.slots, *(() if sources is None else (sources, left))
+    programs = min(len(groups.tiles) * across, torch.cuda.get_device_properties(left.device).multi_processor_count)
+    with torch.cuda.device(left.device):
+        _product[(programs,)](
+            tiles_of(left, [128, depth]), right.tiles(block), tables, None, 0, 0, across, left.shape[1], finish,
+            arguments, num_warps=8, maxnreg=168,
+        )  # fmt: skip
 
 
 @gluon.jit
@@ -93,25 +133,34 @@ class _Operands(NamedTuple):
     loaded: gl.shared_memory_descriptor
     """For each stage: the copy engine has filled it."""
     depth: gl.tensor
+    groups: gl.tuple
+    """Empty; or `Groups.count`, `Groups.tiles` and `Matrices.slots`; and after them the sources and rows to gather."""
 
 
 @gluon.jit(do_not_specialize=["rows", "down", "across", "depth"])
 def _product(
-    left: tma.tensor_descriptor, right: tma.tensor_descriptor, only_if: gl.base_value, rows: gl.tensor, down: gl.tensor,
-    across: gl.tensor, depth: gl.tensor, FINISH: gl.constexpr, arguments: gl.tuple,
+    left: tma.tensor_descriptor, right: tma.tensor_descriptor, groups: gl.tuple, only_if: gl.base_value,
+    rows: gl.tensor, down: gl.tensor, across: gl.tensor, depth: gl.tensor, FINISH: gl.constexpr, arguments: gl.tuple,
 ) -> None:  # fmt: skip
     """The result has `down` x `across` tiles. The barriers `filled` and `emptied` pass `halves` back and forth."""
     if only_if is not None:
         if not gl.load(only_if):
             return
-    operands = _Operands(left, right, buffers(left, _STAGES), buffers(right, _STAGES), barriers(_STAGES, 1), depth)
+    if len(groups) > 0:
+        down = gl.load(groups[0])
+        if gl.program_id(0) >= down * across:
+            return
+    ARRIVALS: gl.constexpr = 1 + 8 * 32 * (len(groups) > 3)  # each thread that gathers arrives for its own copies
+    operands = _Operands(
+        left, right, buffers(left, _STAGES), buffers(right, _STAGES), barriers(_STAGES, ARRIVALS), depth, groups
+    )
     halves = gl.allocate_shared_memory(left.dtype, [2, 128, 128], left.layout)
     filled, emptied = barriers(1, 1), barriers(1, 1)
     fence_async_shared()
     gl.warp_specialize(
         [
             (_multiply, (operands, halves, filled, emptied, down, across)),
-            (_run_epilogue, (FINISH, arguments, halves, filled, emptied, rows, down, across)),
+            (_run_epilogue, (FINISH, arguments, groups, halves, filled, emptied, rows, down, across)),
         ],
         [4],
         [168],
@@ -127,28 +176,55 @@ def _tile_corner(tile: gl.tensor, down: gl.tensor, across: gl.tensor) -> tuple[g
 
 
 @gluon.jit
+def _sources(operands: _Operands, tile: gl.tensor, down: gl.tensor, across: gl.tensor) -> gl.tuple:
+    """A tile's first row in `left`, or each of its rows if they are gathered; its column; and its matrix's slot."""
+    row, column = _tile_corner(tile, down, across)
+    slot = gl.to_tensor(0)
+    if len(operands.groups) > 0:
+        entry = operands.groups[1] + row // TILE_ROWS * 3
+        row, slot = gl.load(entry), gl.load(operands.groups[2] + gl.load(entry + 2))
+        if len(operands.groups) > 3:
+            each = gl.minimum(row + gl.arange(0, TILE_ROWS, gl.SliceLayout(1, _GATHERED)), gl.load(entry + 1) - 1)
+            row = gl.load(operands.groups[3] + each)
+    return row, column, slot
+
+
+@gluon.jit
 def _load_operands(
     operands: _Operands, cursor: gl.tuple, use: gl.tensor, down: gl.tensor, across: gl.tensor
 ) -> gl.tuple:
     """Start the loads at `cursor`, and return the next cursor. It runs ahead of the products, across tiles too."""
-    tile, row, column, start = cursor
+    tile, row, column, slot, start = cursor
     stage, wanted = use % _STAGES, tile < down * across
     loaded, right = operands.loaded.index(stage), operands.right
-    mbarrier.expect(loaded, (TILE_ROWS + TILE_COLUMNS) * _DEPTH * 2, wanted)
-    tma_load(operands.left, [row, start], loaded, operands.left_stages.index(stage), wanted)
-    if len(right.block_shape) == 3:
+    GATHERS: gl.constexpr = len(operands.groups) > 3
+    mbarrier.expect(loaded, (TILE_COLUMNS if GATHERS else TILE_ROWS + TILE_COLUMNS) * _DEPTH * 2, wanted)
+    if not GATHERS:
+        tma_load(operands.left, [row, start], loaded, operands.left_stages.index(stage), wanted)
+    if len(right.block_shape) == 4:
+        if right.block_shape[3] == TILE_COLUMNS:
+            corner = [slot, 0, start, column * TILE_COLUMNS]
+        else:
+            corner = [slot, 0, column * right.block_shape[2], start]
+    elif len(right.block_shape) == 3:
         corner = [0, column * 128, start]
     elif right.block_shape[0] == TILE_COLUMNS:
         corner = [column * TILE_COLUMNS, start]
     else:
         corner = [start, column * TILE_COLUMNS]
     tma_load(right, corner, loaded, operands.right_stages.index(stage), wanted)
+    if GATHERS:
+        if wanted:
+            first = gl.multiple_of(row.to(gl.int64) * operands.depth + start, _DEPTH)
+            place = operands.groups[4] + first[:, None] + gl.arange(0, _DEPTH, gl.SliceLayout(0, _GATHERED))[None, :]
+            async_copy.async_copy_global_to_shared(operands.left_stages.index(stage), place)
+            async_copy.mbarrier_arrive(loaded, increment_count=False)
     start += _DEPTH
     if start >= operands.depth:
         tile += gl.num_programs(0)
-        row, column = _tile_corner(gl.minimum(tile, down * across - 1), down, across)
+        row, column, slot = _sources(operands, gl.minimum(tile, down * across - 1), down, across)
         start = 0
-    return tile, row, column, start
+    return tile, row, column, slot, start
 
 
 @gluon.jit
@@ -163,8 +239,8 @@ def _multiply(
     emptied: gl.shared_memory_descriptor, down: gl.tensor, across: gl.tensor,
 ) -> None:  # fmt: skip
     """The eight warps that load and multiply."""
-    row, column = _tile_corner(gl.program_id(0), down, across)
-    cursor = gl.program_id(0), row, column, gl.to_tensor(0)
+    row, column, slot = _sources(operands, gl.program_id(0), down, across)
+    cursor = gl.program_id(0), row, column, slot, gl.to_tensor(0)
     for stage in range(_STAGES):
         cursor = _load_operands(operands, cursor, stage, down, across)
     use, done = 0, 0
@@ -173,7 +249,11 @@ def _multiply(
         for start in range(0, operands.depth, _DEPTH):
             await_use(operands.loaded, use)
             right = operands.right_stages.index(use % _STAGES)
-            if len(right.shape) == 3:
+            if len(operands.groups) > 3:
+                fence_async_shared()  # the gathered rows did not come by the copy engine
+            if len(right.shape) == 4:
+                right = right.reshape((right.shape[1] * right.shape[2], right.shape[3]))
+            elif len(right.shape) == 3:
                 right = right.reshape((TILE_COLUMNS, _DEPTH))
             if right.shape[0] == TILE_COLUMNS:
                 right = right.permute((1, 0))
@@ -197,7 +277,7 @@ def _multiply(
 
 @gluon.jit
 def _run_epilogue(
-    FINISH: gl.constexpr, arguments: gl.tuple, halves: gl.shared_memory_descriptor,
+    FINISH: gl.constexpr, arguments: gl.tuple, groups: gl.tuple, halves: gl.shared_memory_descriptor,
     filled: gl.shared_memory_descriptor, emptied: gl.shared_memory_descriptor, rows: gl.tensor, down: gl.tensor,
     across: gl.tensor,
 ) -> None:  # fmt: skip
@@ -205,8 +285,12 @@ def _run_epilogue(
     done = 0
     for tile in range(gl.program_id(0), down * across, gl.num_programs(0)):
         row, column = _tile_corner(tile, down, across)
+        end = rows
+        if len(groups) > 0:
+            entry = groups[1] + row // TILE_ROWS * 3
+            row, end = gl.load(entry), gl.load(entry + 1)
         await_use(filled, done)
-        FINISH(halves, row, column, rows, *arguments)
+        FINISH(halves, row, column, end, *arguments)
         sync_warps()
         mbarrier.arrive(emptied.index(0))
         done += 1

@@ -62,13 +62,13 @@ class _SwigluBlock(torch.autograd.Function):
 
 
 @gluon.jit
-def _sigmoid(x: gl.tensor) -> gl.tensor:
+def sigmoid_of(x: gl.tensor) -> gl.tensor:
     denominator = 1 + gl.exp2(-LOG2_E * x)
     return gl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=r,r", [denominator], gl.float32, True, 1)
 
 
 @gluon.jit
-def _locate(row: gl.tensor, column: gl.tensor, rows: gl.tensor, WIDTH: gl.constexpr, STRIDE: gl.constexpr) -> gl.tuple:
+def locate(row: gl.tensor, column: gl.tensor, rows: gl.tensor, WIDTH: gl.constexpr, STRIDE: gl.constexpr) -> gl.tuple:
     """A strip's offset in a matrix, its elements' offsets from there, and which of them exist."""
     down, across = strip_indices()
     inside = down < rows - row
@@ -85,14 +85,14 @@ def _activate(
     """The forward epilogue. The tile's halves are gate and up: they are saved, and `silu(gate) * up` is stored."""
     for index in gl.static_range(STRIPS):
         gate, up = strip(halves, 0, index), strip(halves, 1, index)
-        start, offsets, inside = _locate(row + index * STRIP_ROWS, tile_column * 128, rows, WIDTH, 2 * WIDTH)
+        start, offsets, inside = locate(row + index * STRIP_ROWS, tile_column * 128, rows, WIDTH, 2 * WIDTH)
         gl.store(gate_up + start + offsets, gate, inside, eviction_policy=ONCE)
         gl.store(gate_up + start + WIDTH + offsets, up, inside, eviction_policy=ONCE)
-        start, offsets, inside = _locate(row + index * STRIP_ROWS, tile_column * 128, rows, WIDTH, WIDTH)
+        start, offsets, inside = locate(row + index * STRIP_ROWS, tile_column * 128, rows, WIDTH, WIDTH)
         gate32 = gate.to(gl.float32)
         gl.store(
             activation + start + offsets,
-            (gate32 * _sigmoid(gate32) * up.to(gl.float32)).to(gate.dtype),
+            (gate32 * sigmoid_of(gate32) * up.to(gl.float32)).to(gate.dtype),
             inside,
             eviction_policy=ONCE,
         )
@@ -108,7 +108,7 @@ def _differentiate(
     for step in gl.static_range(2 * STRIPS + _AHEAD):
         if step < 2 * STRIPS:
             column = tile_column * TILE_COLUMNS + step % 2 * 128
-            start, offsets, inside = _locate(row + step // 2 * STRIP_ROWS, column, rows, WIDTH, 2 * WIDTH)
+            start, offsets, inside = locate(row + step // 2 * STRIP_ROWS, column, rows, WIDTH, 2 * WIDTH)
             gate, up = (
                 gl.load(gate_up + start + offsets, inside, eviction_policy=ONCE),
                 gl.load(gate_up + start + WIDTH + offsets, inside, eviction_policy=ONCE),
@@ -117,7 +117,7 @@ def _differentiate(
         if step >= _AHEAD:
             gate, up, start, offsets, inside = prefetched[step - _AHEAD]
             gate32 = gate.to(gl.float32)
-            sigmoid = _sigmoid(gate32)
+            sigmoid = sigmoid_of(gate32)
             dscaled = strip(halves, (step - _AHEAD) % 2, (step - _AHEAD) // 2).to(gl.float32) * sigmoid
             dgate = dscaled * up.to(gl.float32) * (1 + gate32 * (1 - sigmoid))
             gl.store(dgate_up + start + offsets, dgate.to(gate.dtype), inside, eviction_policy=ONCE)

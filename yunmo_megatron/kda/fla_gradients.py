@@ -62,7 +62,7 @@ def chunk_kda_gradients(
         state: The initial state, `[n, hv, dk, dv]`, or None.
         dout: The gradient of the output, `[b, s, hv, dv]`.
         dfinal: The gradient of the final state, shaped like a state, or None.
-        into: Two buffers, or None for either, in which the gradients of `q` and `k` may be written and returned.
+        into: Buffers, or None for any, in which the first gradients may be written and returned.
     """
     scale = k.shape[3] ** -0.5 if scale is None else scale
     chunks: dict[str, Any] = {"chunk_size": chunk_size, "cu_seqlens": cu_seqlens}

@@ -7,6 +7,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
+from yunmo_megatron.kda.arguments import document_bounds
 from yunmo_megatron.kda.kernels import direct_gradients_for, document_arguments, kernels_for
 from yunmo_megatron.kda.reference import refuse_unsupported
 from yunmo_megatron.memory.scan import Piece, Replay, Tensors, serial_scan
@@ -49,8 +50,8 @@ def serial_chunk_kda(
     """A replacement for FLA's `chunk_kda` (arXiv:2510.26692) that works through the sequence in segments.
 
     The forward pass keeps its inputs and one fp32 state per segment. The backward pass recomputes the segments from
-    those, last to first, and passes the state's gradient along. It runs FLA's kernels on a GPU, and the reference on
-    a CPU or in fp64. The arguments not listed here are as for `reference_chunk_kda`.
+    those, last to first, and passes the state's gradient along. It runs the kernels that `chunk_kda` would.
+    The arguments not listed here are as for `reference_chunk_kda`.
 
     Args:
         q: Queries, `[b, s, h, dk]`.
@@ -77,7 +78,7 @@ def serial_chunk_kda(
     if disable_recompute and official_forward_serial_backward:
         raise ValueError("serial_chunk_kda cannot honour disable_recompute: its backward pass always recomputes")
     batch = len(q)
-    bounds = _bounds(q, cu_seqlens if cu_seqlens_cpu is None else cu_seqlens_cpu)
+    bounds = document_bounds(q, cu_seqlens if cu_seqlens_cpu is None else cu_seqlens_cpu)
     if len(bounds) > 2 and not allow_packed_documents:
         raise ValueError(f"cu_seqlens holds {len(bounds) - 1} documents; pass allow_packed_documents=True")
     state_v_first = state_v_first or transpose_state_layout
@@ -135,7 +136,7 @@ def serial_chunk_kda(
             *weights,
             dout=torch.zeros_like(cast(Tensor, inputs[2])) if doutputs[0] is None else doutputs[0],
             dfinal=dcarried[0] if segment.pauses else doutputs[1] if output_final_state else None,
-            into=destinations[:2],
+            into=destinations[:5],
             **kernel.keywords,
             **document_arguments(documents.window(segment.start, segment.stop), cast(Tensor, inputs[0]).device),
         )
@@ -159,16 +160,3 @@ def serial_chunk_kda(
         unchanged = final[0].new_zeros(state_shape) if initial_state is None else initial_state
         return out, unchanged.index_copy(0, torch.tensor(nonempty, device=q.device), final[0])
     return out, final[0] if final else None
-
-
-def _bounds(q: Tensor, cu_seqlens: Tensor | None) -> list[int]:
-    batch, tokens = q.shape[:2]
-    if cu_seqlens is None:
-        return [0, tokens]
-    bounds = cu_seqlens.tolist()
-    if batch != 1 or bounds[0] != 0 or bounds[-1] != tokens or bounds != sorted(bounds):
-        raise ValueError(
-            f"cu_seqlens must rise from 0 to the {tokens} tokens of a batch of one; "
-            f"it runs from {bounds[0]} to {bounds[-1]}, and the batch is {batch}"
-        )
-    return bounds

@@ -1,7 +1,7 @@
 """Megatron's MLP and Transformer Engine's grouped experts, one chunk of tokens at a time."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from megatron.core.transformer.mlp import MLP
@@ -11,6 +11,12 @@ from torch import Tensor
 
 from yunmo_megatron import Settings
 from yunmo_patches.mcore.memory.replay import aligned_rows, forward_in_pieces
+
+
+class ChunksInProducts(NamedTuple):
+    """Offered by `chunked-ffn`, so that grouped products which go by chunks themselves can say so in its name."""
+
+    settings: Settings
 
 
 def mlp_by_chunks(

@@ -21,10 +21,10 @@ class ExpertsWithoutOverlap(WeakSet[SequentialMLP]):
     """Experts whose data-parallel wrapper does not overlap its reduction, and so need not hear of each gradient."""
 
 
-def why_one_by_one(experts: SequentialMLP, settings: Settings) -> str | None:
-    """Why each of these experts has to be called, in any precision, if so."""
+def why_one_by_one(experts: SequentialMLP, settings: Settings, in_chunks: bool = False) -> str | None:
+    """Why each of these experts has to be called, in any precision, if so. `in_chunks`: the caller can chunk."""
     for present, name in (
-        (settings.engine.feed_forward_chunk_tokens > 0, "feed-forward chunks"),
+        (settings.engine.feed_forward_chunk_tokens > 0 and not in_chunks, "feed-forward chunks"),
         (experts.config.moe_apply_probs_on_input, "probabilities on the input"),
         (
             any(type(mlp) is not MLP or is_hooked(mlp) for mlp in experts.local_experts),
@@ -36,9 +36,9 @@ def why_one_by_one(experts: SequentialMLP, settings: Settings) -> str | None:
     return None
 
 
-def why_not_grouped(experts: SequentialMLP, settings: Settings) -> str | None:
+def why_not_grouped(experts: SequentialMLP, settings: Settings, in_chunks: bool = False) -> str | None:
     """Why these experts cannot run as grouped products in bf16, if so."""
-    if reason := why_one_by_one(experts, settings) if settings.options["grouped_experts"] else "as set":
+    if reason := why_one_by_one(experts, settings, in_chunks) if settings.options["grouped_experts"] else "as set":
         return reason
     mlps = list(experts.local_experts)
     linears = (linear for mlp in mlps for linear in mlp._modules.values())

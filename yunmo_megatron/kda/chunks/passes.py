@@ -1,0 +1,165 @@
+"""The forward and backward passes of the delta rule, as launches of our kernels. All samples lie end to end."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from yunmo_megatron.kda.chunks.gradients import kda_input_gradients
+from yunmo_megatron.kda.chunks.plan import CHUNK_TOKENS, Plan
+from yunmo_megatron.kda.chunks.scans import VALUES, kda_join_cuts, kda_scan, kda_scan_to_cuts
+from yunmo_megatron.kda.chunks.within import kda_within_chunks
+
+WITHIN: dict[str, Any] = {"BLOCK": 32, "num_warps": 4, "num_stages": 1}
+DECAYED: dict[str, Any] = {"BLOCK": 32, "num_warps": 4, "num_stages": 1}
+GRADIENTS: dict[str, Any] = {"BLOCK": 32, "num_warps": 4, "num_stages": 1}
+SCAN: dict[str, Any] = {"STAGES": 3, "num_warps": 4}
+_JOIN_ROWS = 16
+
+
+class Inputs(NamedTuple):
+    """The differentiable inputs. A token's heads are adjacent in memory; all else is contiguous."""
+
+    q: Tensor
+    """`[tokens, h, dk]`, like `k` and `g`."""
+    k: Tensor
+    v: Tensor
+    """`[tokens, h, dv]`."""
+    g: Tensor
+    beta: Tensor
+    """`[tokens, h]`."""
+    initial: Tensor | None
+    """fp32 `[documents, h, dv, dk]`."""
+    A_log: Tensor | None
+    dt_bias: Tensor | None
+
+
+class Rule(NamedTuple):
+    """All else that defines a call."""
+
+    plan: Plan
+    scale: float
+    gate: str | None
+    """How `g` becomes the log decay: "softplus", "bounded", or None if it is that already."""
+    bound: float
+
+
+class Prepared(NamedTuple):
+    """What the scans read for each chunk and head."""
+
+    decayed: Tensor
+    """`[3, 64, dk]`: queries and keys decayed from the chunk's start, and keys decayed to its end."""
+    vectors: Tensor
+    """fp32 `[dk + 4 * 64]`: the decay over the whole chunk; then for each token its beta, the inverse lengths of its
+    query and key, and room for the gradient of their product."""
+    pairs: Tensor
+    """`[2, 64, 64]`: how much of each update a later query reads, and how much of it a later error loses."""
+
+
+class Kept(NamedTuple):
+    """What the backward pass need not compute again."""
+
+    vectors: Tensor
+    pairs: Tensor
+    at_cuts: Tensor
+    """fp32 `[cuts, h, dv, dk]`: the state at each cut."""
+    maps: Tensor
+    """fp32 `[cuts, h, dk, dk]`: what the piece after a cut makes of that state."""
+
+
+def forward(inputs: Inputs, rule: Rule, final: Tensor | None) -> tuple[Tensor, Kept]:
+    """The output `[tokens, h, dv]`. `final`, if given, is filled with the documents' final states."""
+    prepared = _prepare(inputs, rule, None)
+    kept, out = _states_at_cuts(inputs, rule.plan, prepared), inputs.v.new_empty(inputs.v.shape)
+    _scan(inputs, rule.plan, prepared, None, (inputs.initial, kept.at_cuts, final, out, None, None), (None,) * 5)
+    return out, kept
+
+
+def backward(
+    inputs: Inputs, rule: Rule, kept: Kept | None, dout: Tensor, dfinal: Tensor | None, into: list[Tensor | None]
+) -> list[Tensor | None]:
+    """The gradients of `inputs`, in their order.
+
+    Args:
+        inputs: As for `forward`.
+        rule: As for `forward`.
+        kept: What `forward` returned, or None to compute it here.
+        dout: Contiguous `[tokens, h, dv]`.
+        dfinal: Laid out like `inputs.initial`, or None.
+        into: Contiguous buffers for the gradients of `q`, `k`, `v`, `g` and `beta`, or None for any of them.
+    """
+    q, k, v, g, _, initial, A_log, dt_bias = inputs
+    plan, (_, heads, width), values = rule.plan, q.shape, v.shape[2]
+    prepared = _prepare(inputs, rule, kept)
+    kept = kept or _states_at_cuts(inputs, plan, prepared)
+    dat_cuts, dinitial = torch.empty_like(kept.at_cuts), None if initial is None else torch.empty_like(initial)
+    _across_cuts(inputs, plan, prepared, dout, dfinal, dat_cuts, kept.maps)
+    errors, dupdates = v.new_empty(2, *v.shape)
+    states, dstates = v.new_empty(2, len(plan.chunks), heads, values, width)
+    forward_side = initial, kept.at_cuts, None, None, errors, states
+    _scan(inputs, plan, prepared, dout, forward_side, (dfinal, dat_cuts, dinitial, dupdates, dstates))
+    vectors = prepared.vectors
+    del prepared, kept
+
+    gradients = [x.new_empty(x.shape) if given is None else given for x, given in zip(inputs[:5], into, strict=True)]
+    dgate = vectors.new_empty(len(plan.chunks), heads, 2, width)
+    kda_input_gradients[(len(plan.chunks) * heads,)](
+        q, k, g, A_log, dt_bias, vectors, dout, errors, dupdates, states, dstates, *gradients, dgate, plan.chunks,
+        rule.scale, rule.bound, q.stride(0), k.stride(0), g.stride(0), heads,
+        K=width, V=values, GATE=rule.gate, **GRADIENTS,
+    )  # fmt: skip
+    dbias, drate = dgate.sum(0).unbind(1)
+    dA_log = None if A_log is None else drate.sum(1).view_as(A_log).to(A_log.dtype)
+    return [*gradients, dinitial, dA_log, None if dt_bias is None else dbias.reshape_as(dt_bias).to(dt_bias.dtype)]
+
+
+def _prepare(inputs: Inputs, rule: Rule, kept: Kept | None) -> Prepared:
+    q, k, _, g, beta, _, A_log, dt_bias = inputs
+    chunks, (_, heads, width) = len(rule.plan.chunks), q.shape
+    prepared = Prepared(
+        q.new_empty(chunks, heads, 3, CHUNK_TOKENS, width),
+        kept.vectors if kept else q.new_empty(chunks, heads, width + 4 * CHUNK_TOKENS, dtype=torch.float32),
+        kept.pairs if kept else q.new_empty(chunks, heads, 2, CHUNK_TOKENS, CHUNK_TOKENS),
+    )
+    kda_within_chunks[(chunks * heads,)](
+        q, k, g, beta, A_log, dt_bias, *prepared, rule.plan.chunks, rule.scale, rule.bound,
+        q.stride(0), k.stride(0), g.stride(0), heads,
+        K=width, GATE=rule.gate, FIRST=not kept, **(DECAYED if kept else WITHIN),
+    )  # fmt: skip
+    return prepared
+
+
+def _states_at_cuts(inputs: Inputs, plan: Plan, prepared: Prepared) -> Kept:
+    (_, heads, width), values = inputs.q.shape, inputs.v.shape[2]
+    at_cuts, maps = (prepared.vectors.new_empty(plan.cuts, heads, rows, width) for rows in (values, width))
+    _across_cuts(inputs, plan, prepared, None, inputs.initial, at_cuts, maps)
+    return Kept(prepared.vectors, prepared.pairs, at_cuts, maps)
+
+
+def _across_cuts(
+    inputs: Inputs, plan: Plan, prepared: Prepared, dout: Tensor | None, outer: Tensor | None, at_cuts: Tensor,
+    maps: Tensor,
+) -> None:  # fmt: skip
+    """Fill `at_cuts` with the states, and `maps`; or, given `dout`, fill it with the states' gradients."""
+    if not plan.cuts:
+        return
+    v, (_, heads, values, width) = inputs.v, at_cuts.shape
+    programs = len(plan.pieces) * heads * (values + width * (dout is None)) // VALUES.value
+    kda_scan_to_cuts[(programs,)](
+        v, dout, *prepared, plan.pieces, outer, at_cuts, maps, v.stride(0), heads, K=width, V=values, **SCAN
+    )
+    kda_join_cuts[(len(plan.runs) * heads * values // _JOIN_ROWS,)](
+        at_cuts, maps, plan.runs, heads, K=width, V=values, ROWS=_JOIN_ROWS, BACKWARD=dout is not None
+    )
+
+
+def _scan(
+    inputs: Inputs, plan: Plan, prepared: Prepared, dout: Tensor | None, forward_side: tuple[Tensor | None, ...],
+    backward_side: tuple[Tensor | None, ...],
+) -> None:  # fmt: skip
+    v, (_, heads, values) = inputs.v, inputs.v.shape
+    programs = len(plan.pieces) * heads * values // VALUES.value * (1 if dout is None else 2)
+    kda_scan[(programs,)](
+        v, dout, *prepared, plan.pieces, *forward_side, *backward_side, v.stride(0), heads,
+        K=inputs.q.shape[2], V=values, **SCAN,
+    )  # fmt: skip
