@@ -1,167 +1,166 @@
-"""Kill a rank or a whole node of a two-node CPU job at seeded moments, and check that nothing was lost.
+"""Put a two-node CPU job through seeded faults, and check that it names each culprit and loses nothing.
 
-The nodes are two agents started by `launch_multinode.sh`: in network namespaces of their own where this user may
-make them, else on loopback. As a scheduler would, the drill starts a node again whenever it ends in failure.
-At the end the losses and the last checkpoint must equal, bit for bit, those of an unbroken run on one node.
+The faults: a killed rank, a killed node, a stopped process, a rank that hangs, a cut link, a full disk, and a batch
+that is not finite. Many come during an asynchronous save. The drill does only what a scheduler and a network would:
+it starts a node again whose agent has failed, and brings a cut link back. At the end every loss and the last
+checkpoint must equal, bit for bit, those of an unbroken run that skips the same batches. Run it from a checkout.
 """
 
 import os
-import random
-import shutil
-import socket
-import subprocess
+import re
+import shlex
+import signal
 import sys
 import tempfile
 import time
 from argparse import ArgumentParser
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
-import psutil
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from yunmo_megatron.checkpoints.files import SAVING, latest_checkpoint
+from scripts.drill.agent import FOLDER
+from scripts.drill.faults import STEPS_A_FAULT, Fault, answer_to, call_of, draw_faults, write_faults
+from scripts.drill.nodes import SCRIPTS, Host, Node, two_hosts, two_nodes
 from yunmo_megatron.training.metrics import read_metrics
 
-SCRIPTS = Path(__file__).resolve().parent
 JOB = (
-    "--recipe tiny --patch ulysses,kda-serial,muonclip --context-parallel-size 2 --hidden-dropout 0.1 "
-    "--set engine.recurrent_segment_tokens=64 --set muonclip.qk_clip_tau=0.2 --global-batch-size 2 --save-interval 2"
+    "--recipe tiny --hybrid-layer-pattern K-+- --seq-length 32 --micro-batch-size 1 --hidden-dropout 0.1 "
+    "--patch muonclip --set muonclip.qk_clip_tau=0.2 --use-distributed-optimizer --spike-sigmas inf"
 )
-STEPS_A_KILL, PATIENCE_SECONDS = 4, 400
-os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+UNATTENDED = "--async-save --save-interval 2 --keep-checkpoints 2 --on-bad-step rollback"
+PATIENCE_SECONDS = 600
+_VERDICT = re.compile(r"(?m)^(?:error: |Rank \d+ stops).*")
+_NAMED = re.compile(r"Rank (\d+) on \S+(?: \(and \d+ more\))? has stopped|has lost rank (0)|failed for rank (\d+)")
 
 
-@dataclass
-class Node:
-    command: list[str]
-    log: Path
-    agent: subprocess.Popen[bytes] | None = None
+class Drill:
+    """Deals the faults to a running job, and reads what its nodes say."""
 
-    def start(self) -> None:
-        with self.log.open("a") as log:
-            self.agent = subprocess.Popen(self.command, stdout=log, stderr=log)
+    def __init__(self, folder: Path, hosts: Sequence[Host], nodes: Sequence[Node], ranks_per_node: int) -> None:
+        self.folder, self.hosts, self.nodes, self.ranks_per_node = folder, hosts, nodes, ranks_per_node
+        self.read_to = [0, 0]
 
-    @property
-    def status(self) -> int | None:
-        assert self.agent is not None
-        return self.agent.poll()
+    def run(self, faults: Sequence[Fault]) -> list[str]:
+        """Returns what was named wrongly, or not at all."""
+        problems, began = [], time.monotonic()
+        for last, fault in zip([None, *faults], [*faults, None], strict=True):
+            self._wait_for(
+                lambda fault=fault: self._ended() or bool(fault and call_of(self.folder, fault).is_symlink())
+            )
+            said = self._verdicts()
+            self.read_to = [node.log.stat().st_size for node in self.nodes]
+            if not _names_rightly(last, said):
+                problems.append(f"after {last or 'no fault'} the nodes said {said}")
+            if last or any(said):
+                print(
+                    f"{time.monotonic() - began:5.0f} s  {last}: {[line for own in said for line in own]}", flush=True
+                )
+            if fault and self._ended():
+                return [*problems, f"the job ended before {fault}"]
+            if fault:
+                self._deal(fault)
+        return problems
 
-    def kill(self, agent_too: bool = True) -> None:
-        if self.agent is None or self.status is not None:
-            return
-        agent = psutil.Process(self.agent.pid)
-        for process in [*[agent] * agent_too, *agent.children(recursive=True)]:
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
+    def _deal(self, fault: Fault) -> None:
+        side, process = fault.rank // self.ranks_per_node, int(os.readlink(call_of(self.folder, fault)))
+        if fault.kind in ("kill", "stop"):
+            os.kill(process, signal.SIGKILL if fault.kind == "kill" else signal.SIGSTOP)
+        elif fault.kind == "node":
+            self.nodes[side].kill()
+        elif fault.kind == "link":
+            self.hosts[side].set_link(up=False)
+        answer_to(self.folder, fault).touch()
+        if fault.kind == "link":
+            self._wait_for(lambda: all(self._verdicts()))
+            self.hosts[side].set_link(up=True)
 
+    def _ended(self) -> bool:
+        return all(node.status == 0 for node in self.nodes)
 
-@contextmanager
-def two_hosts() -> Iterator[list[tuple[str, list[str]]]]:
-    """Each host's address, and the words that run a command on it."""
-    names = [f"yunmo{os.getpid()}{side}" for side in "ab"]
+    def _verdicts(self) -> list[list[str]]:
+        """Each node's, since the last fault."""
+        texts = (node.log.read_bytes()[start:] for node, start in zip(self.nodes, self.read_to, strict=True))
+        return [_VERDICT.findall(text.decode(errors="replace")) for text in texts]
 
-    def ip(words: str, check: bool = True) -> bool:
-        return subprocess.run(["ip", *words.split()], check=check, capture_output=True).returncode == 0
-
-    if not (shutil.which("ip") and ip(f"netns add {names[0]}", check=False)):
-        print("Nodes on loopback: this user cannot make network namespaces.")
-        yield [(f"127.0.0.{last}", ["env", "GLOO_SOCKET_IFNAME=lo"]) for last in (1, 2)]
-        return
-    with ExitStack() as stack:
-        stack.callback(ip, f"netns delete {names[0]}")
-        ip(f"netns add {names[1]}")
-        stack.callback(ip, f"netns delete {names[1]}")
-        ip(f"link add wire netns {names[0]} type veth peer name wire netns {names[1]}")
-        hosts = []
-        for last, name in enumerate(names, 1):
-            for words in (f"address add 10.77.0.{last}/24 dev wire", "link set wire up", "link set lo up"):
-                ip(f"-n {name} {words}")
-            hosts.append((f"10.77.0.{last}", ["ip", "netns", "exec", name, "env", "GLOO_SOCKET_IFNAME=wire"]))
-        print("Nodes in two network namespaces.")
-        yield hosts
-
-
-@contextmanager
-def two_nodes(folder: Path, arguments: list[list[str]], restarts: int) -> Iterator[list[Node]]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    with two_hosts() as hosts, ExitStack() as stack:
-        nodes = []
-        for (address, on_host), own in zip(hosts, arguments, strict=True):
-            options = f"--nodes 2 --rendezvous {hosts[0][0]}:{port} --address {address} --ranks-per-node 1"
-            command = [*on_host, str(SCRIPTS / "launch_multinode.sh"), *options.split(), f"--restarts={restarts}", *own]
-            nodes.append(Node(command, folder / f"node{len(nodes)}.log"))
-            nodes[-1].start()
-            stack.callback(nodes[-1].kill)
-        yield nodes
+    def _wait_for(self, done: Callable[[], bool]) -> None:
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while not done():
+            if time.monotonic() > deadline:
+                sys.exit("The job did not recover:\n" + "\n".join(node.log.read_text()[-3000:] for node in self.nodes))
+            for node in (node for node in self.nodes if node.status):
+                node.start()
+            time.sleep(0.05)
 
 
-def supervise(nodes: list[Node], done: Callable[[], bool]) -> None:
-    deadline = time.monotonic() + PATIENCE_SECONDS
-    while not done():
-        if time.monotonic() > deadline:
-            sys.exit("The job did not recover:\n" + "\n".join(node.log.read_text()[-3000:] for node in nodes))
-        for node in (node for node in nodes if node.status):
-            node.start()
-        time.sleep(0.005)
+def _names_rightly(fault: Fault | None, said: list[list[str]]) -> bool:
+    """The victim is named, no other rank is, and no other error shows."""
+    lines = [line for own in said for line in own]
+    if fault and fault.kind == "link":  # the far side cannot tell a cut from a dead host, and must say so
+        lines = [*said[0], *(line for line in said[1] if "is cut off from it" not in line)]
+    named = {int(found[found.lastindex or 0]) if (found := _NAMED.search(line)) else None for line in lines}
+    return named == ({fault.rank} if fault else set())
 
 
-def arguments_for(folder: Path, kills: int) -> list[str]:
-    places = ["--save", str(folder / "saved"), "--metrics", str(folder / "metrics"), "--log-dir", str(folder)]
-    return [*JOB.split(), "--train-iters", str(STEPS_A_KILL * (kills + 1)), *places]
+def differences(unbroken: Path, broken: Path, faults: Sequence[Fault]) -> list[str]:
+    from tests.runs import tensors
+
+    expected, records = (read_metrics(folder / "metrics") for folder in (unbroken, broken))
+    runs = [[(own["step"], own["loss"]) for own in run if own["loss"] is not None] for run in (expected, records)]
+    problems = ["the losses differ"] * (runs[0] != runs[1])
+    named = {own["step"]: own["bad_step"]["ranks"] for own in records if "bad_step" in own}
+    if named != {fault.step: [fault.rank] for fault in faults if fault.kind == "batch"}:
+        problems.append(f"the bad steps and their ranks were {named}")
+    one, other = (tensors(folder / "saved") for folder in (unbroken, broken))
+    return problems + [f"{key} differs" for key in one if not one[key].equal(other[key])]
 
 
-def run_with_kills(folder: Path, kills: int, seed: int) -> None:
-    """Victims take turns: a rank, then a node. Two kills in five wait for a save to be under way."""
-    rng, saved = random.Random(seed), folder / "saved"
+def drill(folder: Path, count: int, seed: int, ranks_per_node: int = 1, stall_seconds: float = 10) -> list[str]:
+    """Returns all that went wrong."""
+    from tests.runs import yunmo
 
-    def step() -> int:
-        return len(read_metrics(folder / "metrics")) if (folder / "metrics").exists() else 0
+    def arguments(place: Path, more: str) -> list[str]:
+        size = f"--train-iters {STEPS_A_FAULT * (count + 2)} --global-batch-size {2 * ranks_per_node}"
+        places = ["--save", str(place / "saved"), "--metrics", str(place / "metrics"), "--log-dir", str(place)]
+        return [*f"{JOB} {size} {more}".split(), *places]
 
-    def saving() -> bool:
-        return any(saved.glob(f"iter_{step():07d}/{SAVING}"))
-
-    folder.mkdir()
-    with two_nodes(folder, [arguments_for(folder, kills)] * 2, restarts=2 * kills) as nodes:
-        for kill in range(kills):
-            victim, in_a_save, whole = rng.randrange(2), kill % 5 in (0, 3), kill % 2 == 1
-            moment = STEPS_A_KILL * kill + (2 if in_a_save else rng.randint(1, 2))
-            moment = max(moment, step() + 1)
-            supervise(nodes, lambda moment=moment, in_a_save=in_a_save: step() >= moment and saving() >= in_a_save)
-            time.sleep(rng.uniform(0, 0.05 if in_a_save else 0.3))
-            nodes[victim].kill(agent_too=whole)
-            time.sleep(1)
-            cut_short = " in a save" * saving()
-            print(f"{kill + 1}: killed {'node' if whole else 'the rank of node'} {victim} at step {step()}{cut_short}")
-        supervise(nodes, lambda: all(node.status == 0 for node in nodes))
-
-
-def differences(first: Path, second: Path) -> list[str]:
-    import torch
-
-    from yunmo_megatron.hub.checkpoint_files import CheckpointReader
-
-    runs = [[(own["step"], own["loss"]) for own in read_metrics(folder / "metrics")] for folder in (first, second)]
-    one, other = (CheckpointReader(latest_checkpoint(folder / "saved")) for folder in (first, second))
-    unequal = [key for key in one.shapes if not torch.equal(one.read(key), other.read(key))]
-    return ["the losses"] * (runs[0] != runs[1]) + unequal
+    (broken := folder / "broken").mkdir(parents=True)
+    (torchrun := broken / "torchrun").write_text(f'#!/bin/sh\nexec "{sys.executable}" -m scripts.drill.agent "$@"\n')
+    torchrun.chmod(0o755)
+    environment = [
+        f"{FOLDER}={broken}",
+        f"PATH={broken}{os.pathsep}{os.environ['PATH']}",
+        f"PYTHONPATH={os.pathsep.join([str(SCRIPTS.parent), *sys.path])}",
+    ]
+    own = [f"--ranks-per-node={ranks_per_node}", f"--restarts={3 * count}"]
+    own += arguments(broken, f"{UNATTENDED} --stall-seconds {stall_seconds}")
+    with two_hosts() as hosts:
+        write_faults(broken, faults := draw_faults(count, seed, ranks_per_node, can_cut=bool(hosts[1].namespace)))
+        with two_nodes(hosts, broken, [own, own], environment) as nodes:
+            problems = Drill(broken, hosts, nodes, ranks_per_node).run([one for one in faults if one.kind != "batch"])
+    skipped = " ".join(str(fault.step) for fault in faults if fault.kind == "batch")
+    command = shlex.join(["train", *arguments(folder / "unbroken", skipped and f"--iterations-to-skip {skipped}")])
+    statuses, output = yunmo(command, 2 * ranks_per_node, timeout=PATIENCE_SECONDS + 10 * count)
+    if any(status != 0 for status in statuses):
+        sys.exit(f"The unbroken run failed:\n{output[-3000:]}")
+    in_saves = sum(fault.file is not None for fault in faults)
+    print(f"{count} faults, of which {len(skipped.split())} were bad batches and {in_saves} came during a save.")
+    return problems + differences(folder / "unbroken", broken, faults)
 
 
 def main() -> None:
     parser = ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=20)
+    parser.add_argument("--faults", "--kills", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--ranks-per-node", type=int, default=1)
+    parser.add_argument("--stall-seconds", type=float, default=10, help="raise it on a busy machine")
+    parser.add_argument("--keep", type=Path, metavar="DIR", help="a new folder for the logs and checkpoints")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
-        unbroken, broken = Path(name, "unbroken"), Path(name, "broken")
-        one_node = [str(SCRIPTS / "launch.sh"), "--ranks-per-node=2", *arguments_for(unbroken, args.kills)]
-        subprocess.run(one_node, check=True, stdout=subprocess.DEVNULL)
-        run_with_kills(broken, args.kills, args.seed)
-        if found := differences(unbroken, broken):
-            sys.exit(f"These differ from the unbroken run: {', '.join(found)}")
-    print(f"After {args.kills} kills, every loss, weight and optimizer state equals the unbroken run's.")
+        folder = (args.keep or Path(name)).resolve()
+        if problems := drill(folder, args.faults, args.seed, args.ranks_per_node, args.stall_seconds):
+            sys.exit("The drill failed:" + "".join(f"\n  - {problem}" for problem in problems))
+    print("Each named the right rank. Every loss, weight and optimizer state equals the unbroken run's.")
 
 
 if __name__ == "__main__":

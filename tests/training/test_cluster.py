@@ -6,19 +6,18 @@ import time
 import pytest
 
 from scripts import fault_drill
-from tests.runs import yunmo
+from scripts.drill.nodes import SCRIPTS, two_hosts, two_nodes
 
 
-def test_two_nodes_that_are_killed_three_times_end_as_one_unbroken_node_does(tmp_path):
-    """A rank during a save, a whole node, and a rank within a step. `scripts/fault_drill.py` does twenty."""
-    assert yunmo(" ".join(["train", *fault_drill.arguments_for(tmp_path / "unbroken", 3)]), 2)[0] == [0, 0]
-    fault_drill.run_with_kills(tmp_path / "broken", kills=3, seed=0)
-    assert fault_drill.differences(tmp_path / "unbroken", tmp_path / "broken") == []
+def test_two_nodes_get_through_a_sample_of_the_drill(tmp_path):
+    """`scripts/fault_drill.py` does a hundred faults."""
+    assert fault_drill.drill(tmp_path, count=3, seed=6) == []
 
 
 def test_nodes_with_different_options_both_stop_and_name_the_difference(tmp_path):
-    common = ["--recipe", "tiny", "--patch", "muonclip"]
-    with fault_drill.two_nodes(tmp_path, [common, [*common, "--set", "muonclip.qk_clip_tau=50"]], 0) as nodes:
+    common = ["--ranks-per-node=1", "--restarts=0", "--recipe", "tiny", "--patch", "muonclip"]
+    arguments = common, [*common, "--set", "muonclip.qk_clip_tau=50"]
+    with two_hosts() as hosts, two_nodes(hosts, tmp_path, arguments) as nodes:
         began = time.monotonic()
         assert all(node.agent.wait(120) for node in nodes)
     print(f"Both had stopped {time.monotonic() - began:.0f} s after their launch.")
@@ -34,11 +33,11 @@ def test_nodes_with_different_options_both_stop_and_name_the_difference(tmp_path
     ],
 )
 def test_a_launcher_names_what_is_missing(arguments, message):
-    done = subprocess.run([fault_drill.SCRIPTS / "launch_multinode.sh", *arguments.split()], capture_output=True)
+    done = subprocess.run([SCRIPTS / "launch_multinode.sh", *arguments.split()], capture_output=True)
     assert done.returncode == 2 and message in done.stderr.decode()
 
 
 def test_arguments_keep_their_quoting():
     odd = "two  words * $HOME 'quoted'"
-    command = [fault_drill.SCRIPTS / "launch.sh", "--ranks-per-node", "1", "--recipe", odd]
+    command = [SCRIPTS / "launch.sh", "--ranks-per-node", "1", "--recipe", odd]
     assert f"Recipe '{odd}' is neither" in subprocess.run(command, capture_output=True, text=True).stderr

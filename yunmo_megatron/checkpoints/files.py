@@ -176,7 +176,9 @@ def write_manifest(
             "Give --save a folder that all nodes share."
         )
     for name, crc32 in checksums(checkpoint, listed - files.keys()).items():
-        files[name] = FileEntry(bytes=(checkpoint / name).stat().st_size, crc32=crc32)
+        with (checkpoint / name).open("rb") as file:
+            os.fsync(file.fileno())  # Megatron syncs none of its small files, and the host may fail
+            files[name] = FileEntry(bytes=os.fstat(file.fileno()).st_size, crc32=crc32)
     text = json.dumps({**manifest, "files": dict(sorted(files.items()))}, indent=1)
     replace_text(checkpoint / MANIFEST, text + "\n")
     (checkpoint / SAVING).unlink(missing_ok=True)

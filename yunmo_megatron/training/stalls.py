@@ -43,6 +43,8 @@ class StallWatch(Callback):
         self.seconds = self.deadline = math.inf  # a run that only evaluates is never watched
         self.progressed_at = self.store_answered_at = time.monotonic()
         self.ended = threading.Event()
+        self.last_word = threading.Lock()
+        """The thread that ends the process takes it for good, so that no second error follows its verdict."""
         self.ranks, self.broken = 1, False
 
     def __enter__(self) -> Self:
@@ -54,7 +56,8 @@ class StallWatch(Callback):
             if self.ranks > 1 and not self.ended.is_set() and _is_from_a_collective(error):
                 self._name_a_lost_rank()
         finally:
-            self.ended.set()
+            with self.last_word:
+                self.ended.set()
 
     def _name_a_lost_rank(self) -> None:
         with suppress(RuntimeError):  # the store has gone with rank 0, which `Meeting.fail` says
@@ -132,6 +135,7 @@ class StallWatch(Callback):
                 )
 
     def _end_the_job(self, verdict: str, *, speaks: bool) -> None:
+        self.last_word.acquire()
         if speaks:
             waited = time.monotonic() - self.progressed_at
             self.show(f"error: The job has made no progress for {waited:.0f} s, since step {self.step}. {verdict}")
