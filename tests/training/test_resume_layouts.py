@@ -88,6 +88,19 @@ def test_a_run_that_saves_no_optimizer_restarts_twice_as_advised(tmp_path):
     assert resume(f"{DENSE} --no-patch compat.refuse_unfit_optimizer_state", tmp_path, succeeds=False).statuses == [1]
 
 
+@pytest.mark.parametrize("form", ["torch", "torch_dist"])
+def test_a_run_that_saves_no_random_state_restarts(tmp_path, form):
+    command = f"{DENSE} --no-save-rng --ckpt-format {form} --exit-interval 1 --save {tmp_path}"
+    assert [train(f"{command} --no-load-rng").records[0]["step"] for _ in range(2)] == [1, 2]
+    assert "was saved under --no-save-rng" in train(command, succeeds=form != "torch").output
+
+
+def test_flags_about_the_checkpoint_on_a_start_without_one(tmp_path):
+    command = f"{DENSE} --exit-interval 1 --load {tmp_path} --save {tmp_path} --use-checkpoint-args"
+    assert_refused(train(f"{command} --exit-on-missing-checkpoint", succeeds=False), "no checkpoint to start from")
+    assert [train(command + more).records[0]["step"] for more in ("", " --exit-on-missing-checkpoint")] == [1, 2]
+
+
 @pytest.fixture(scope="module")
 def adam(tmp_path_factory):
     folder = tmp_path_factory.mktemp("adam")

@@ -15,6 +15,7 @@ from yunmo_megatron.registry.manifest import differences
 
 _LENGTHS = "train-iters", "train-samples"
 _ONCE = "finetune", "no-load-optim", "no-load-rng", "ckpt-step", "override-ckpt-iteration", "dsa-reset-indexer-on-load"
+_READ_FROM_A_CHECKPOINT = "use-checkpoint-args", "use-mp-args-from-checkpoint-args"
 _SPLITS = (
     *("tensor-model-parallel-size", "expert-model-parallel-size", "expert-tensor-parallel-size"),
     *("pipeline-model-parallel-size", "pipeline-model-parallel-layout", "hybrid-layer-pattern"),
@@ -83,6 +84,7 @@ def choose_start(plan: Plan) -> Start:
             plan.notes.append(f"{save} has no complete checkpoint yet{'' if checkpoint else ': starting afresh'}.")
     plan.chosen |= {"load": None, "pretrained-checkpoint": None} if load or pretrained else {}
     if checkpoint is None:
+        _start_afresh(plan)
         return Start()
     if step := plan.final_flags.get("ckpt-step"):
         checkpoint = checkpoint_path(checkpoint.parent, step)
@@ -99,6 +101,16 @@ def choose_start(plan: Plan) -> Start:
     return start
 
 
+def _start_afresh(plan: Plan) -> None:
+    """Megatron is given no `--load` then, so what its flags ask of an empty one is done here."""
+    if "exit-on-missing-checkpoint" in plan.flags:
+        raise ConfigError(
+            "There is no checkpoint to start from, and --exit-on-missing-checkpoint is set. Give --load a folder that "
+            "has one, or drop that flag to start afresh."
+        )
+    plan.chosen |= {flag: None for flag in _READ_FROM_A_CHECKPOINT if flag in plan.flags}
+
+
 def _drop_spent_flags(plan: Plan, checkpoint: Path, loads_elsewhere: bool) -> None:
     """Drop flags such as `--finetune` on a restart: they apply to the first load alone.
 
@@ -106,8 +118,9 @@ def _drop_spent_flags(plan: Plan, checkpoint: Path, loads_elsewhere: bool) -> No
     """
     given = [flag for flag in _ONCE if flag in plan.flags]
     manifest = read_manifest(checkpoint, check_files=False) if given else None
-    if manifest is not None and "no-load-optim" in given and manifest["megatron"].get("no-save-optim"):
-        given.remove("no-load-optim")  # this checkpoint has no optimizer either
+    for part in ("optim", "rng"):
+        if manifest is not None and f"no-load-{part}" in given and manifest["megatron"].get(f"no-save-{part}"):
+            given.remove(f"no-load-{part}")  # this checkpoint lacks it too
     spent = [
         flag
         for flag in given
@@ -132,6 +145,11 @@ def check_resume(plan: Plan, start: Start, manifest: Mapping[str, Any], allowed:
     _check_file_format(start.checkpoint, start.manifest["megatron"], manifest["megatron"])
     if keeps_optimizer:
         _check_optimizer_state(start.checkpoint, start.manifest, manifest)
+    old_flags = start.manifest["megatron"]
+    if old_flags.get("no-save-rng") and not (start.weights_only or "no-load-rng" in flags):
+        if old_flags.get("ckpt-format") == "torch":  # in its other formats Megatron does without
+            raise ConfigError(f"{start.checkpoint} was saved under --no-save-rng. Add --no-load-rng.")
+        plan.notes.append("It was saved under --no-save-rng, so the random generators start from the seed.")
     for key, (old, new) in _changes(start.manifest, manifest, catalog).items():
         kind, name = _kind(key, old, new, plan, catalog), key.removeprefix("megatron.").removeprefix("patches.")
         changes_maths = kind == "model" or (kind == "training" and keeps_optimizer)
