@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -21,6 +21,8 @@ from yunmo_megatron.rehearsal.state import state_bytes
 if TYPE_CHECKING:
     from megatron.core.optimizer import MegatronOptimizer
     from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
+
+    from yunmo_megatron.training.guard import Update
 
 patch = Patch("rehearsal", order=1001)
 _STEP = "megatron.training.training:train_step"
@@ -93,6 +95,9 @@ def hear_of_the_other_stages_heads(settings: Settings, everywhere: list[list[Any
 def measure_the_start(result: tuple[list[nn.Module], MegatronOptimizer, object], settings: Settings) -> None:
     from megatron.core import parallel_state
 
+    from yunmo_megatron.training.guard import UpdateGate
+
+    settings.offer(UpdateGate(result[1], _require_finite, settings.device))
     recorder = _recorder(settings)
     recorder.measurement.stage = parallel_state.get_pipeline_model_parallel_rank()
     recorder.count_state = partial(state_bytes, *result[:2])
@@ -129,11 +134,22 @@ def measure_the_passes(arguments: dict[str, Any], settings: Settings) -> None:
     arguments["forward_backward_func"] = measured
 
 
-@patch.after("megatron.core.optimizer.optimizer:ChainedOptimizer.step")
-def refuse_a_skipped_update(result: tuple[bool, float | None, int | None], settings: Settings) -> None:
-    updated, norm, _ = result
-    if not updated or not math.isfinite(norm or 0):
+@patch.rewrite(_STEP, "optimizer.step()", becomes="judge_and_update(losses_reduced)")
+def judge_and_update(settings: Settings, losses: Sequence[Mapping[str, torch.Tensor]] | None) -> Update:
+    """As under `yunmo train`, whose check of each step costs an all-reduce."""
+    from yunmo_megatron.training.guard import UpdateGate
+
+    gate = settings.offered(UpdateGate)[-1]
+    update = gate.step(losses)
+    if gate.overflowed:
+        _require_finite(None, math.inf)
+    return update
+
+
+def _require_finite(loss: float | None, norm: float | None) -> bool:
+    if not math.isfinite(norm or 0):
         raise TrainingError(
             "A rehearsed step's gradient is not finite, so its time and memory would not be those of a real step. "
             "Lower --lr, or use --bf16 in place of --fp16."
         )
+    return True
