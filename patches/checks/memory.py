@@ -48,6 +48,16 @@ def estimate_recompute(stage: Stage, options: Options) -> None:
     execution.mlp_joins_segments = options["by_segments"] and not apart
 
 
+def estimate_kernels(stage: Stage, options: Options) -> None:
+    """Those of `fused-ops`, on a Hopper GPU."""
+    run, execution = stage.run, stage.execution
+    if run.precision.dtype != "bf16":
+        return
+    execution.own_delta_rule = options["kda_kernels"] and run.args.linear_key_head_dim in (64, 128)
+    plain = run.args.swiglu and not (run.args.add_bias_linear or run.backend.uses_te or "fp8" in run.features)
+    execution.experts_in_products = options["experts_in_products"] and options["grouped_experts"] and plain
+
+
 def estimate_loss(stage: Stage, options: Options) -> None:
     run, chunk = stage.run, min(stage.tokens, options["chunk_tokens"])
     summed_gradient = 4 * stage.vocabulary_weights * (chunk < stage.tokens)

@@ -4,6 +4,7 @@ from typing import Any
 
 from yunmo_megatron import Option, Patch, Settings
 from yunmo_patches import COMPLETE_CONFIG, FLA, LIGER, MEGATRON, MODEL
+from yunmo_patches.checks.memory import estimate_kernels
 from yunmo_patches.fused_ops import experts, kda, norm, optimizer, rotary, start_up, swiglu, weight_gradients
 
 patch = Patch(
@@ -21,6 +22,7 @@ patch = Patch(
         "swiglu_in_products": Option(True, "On Hopper, a dense block's activation runs inside its matrix products"),
     },
 )
+patch.estimate(estimate_kernels)
 patch.include(*(part.changes for part in (start_up, weight_gradients, norm, rotary, swiglu, experts, kda, optimizer)))
 
 

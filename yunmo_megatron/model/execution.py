@@ -25,6 +25,10 @@ class Execution:
     """An MLP that shares a checkpoint with such a mixer goes by the same segments."""
     recurrence_segment_tokens: int = 0
     """Tokens that the delta rule takes at a time, where the rest of its layer takes them all."""
+    own_delta_rule: bool = False
+    """KDA runs on our kernels, whose backward pass needs less room than FLA's."""
+    experts_in_products: bool = False
+    """Routed experts keep only gate and up: no activation, and no copy of a token that is on their rank."""
     mlp_chunk_tokens: int = 0
     mlp_replays_chunks: bool = False
     saves_fp8: bool = False

@@ -114,7 +114,7 @@ class Kda(StateSpace):
 
     def activations(self, geometry: Geometry, mesh: Mesh, execution: Execution, tokens: float) -> Activations:
         width, segment = self.width(geometry) / mesh.tensor, execution.mixer_segment_tokens.get("K", 0)
-        working = 20 * width
+        working = (9 if execution.own_delta_rule else 20) * width
         if not segment and execution.recurrence_segment_tokens:
             working = working / 4 + working * min(1, execution.recurrence_segment_tokens / tokens / mesh.context)
         return Activations(11 * width, working, segment)
@@ -262,7 +262,11 @@ class Experts(Mlp):
 
     def activations(self, geometry: Geometry, mesh: Mesh, execution: Execution, tokens: float) -> Activations:
         width, copies = self._width_and_copies(geometry, mesh)
-        return Activations(3 * width + copies, 2 * width + 2 * copies)
+        if not execution.experts_in_products:
+            return Activations(3 * width + copies, 2 * width + 2 * copies)
+        routed = geometry.args.moe_router_topk * geometry.expert_ffn / mesh.tensor
+        arrived = copies * (mesh.expert * mesh.expert_tensor > 1)
+        return Activations(3 * width - routed + arrived, 3 * routed + copies + arrived)
 
     def fp8_inputs(self, geometry: Geometry, mesh: Mesh) -> tuple[float, float]:
         """The router still keeps the norm's output."""
