@@ -4,12 +4,13 @@ import torch
 
 from tests.fp8 import cases
 from tests.kernels.interpreter import mend_the_interpreter
-from yunmo_megatron.fp8 import gpu
+from yunmo_megatron.fp8 import gpu, quantize_kernels
 
 
 def main():
     mend_the_interpreter()
     torch.manual_seed(0)
+    quantize_kernels._to_fp8 = lambda x, dtype: x.to(dtype)  # the interpreter runs no assembly
     gpu._multiprocessors = lambda device: 3
     gpu._SPAN, gpu._SECOND_PASS_PROGRAMS = 1, 3  # so that every loop goes round more than once
     for scaling in cases.SCALINGS:

@@ -44,6 +44,8 @@ def test_the_kernels_compile_to_fp8_instructions_and_cublas_gets_layouts_that_it
         assert int(re.search(r"(\d+) bytes stack frame", log)[1]) <= 96, log  # a few registers may spill
         if "grouped" in name:
             assert re.search(r"wgmma\.mma_async\S*\.f32\.e[45]m[32]\.e4m3", ptx) and "cp.async.bulk.tensor" in ptx
+        conversions = re.findall(r"^.*cvt\.rn\.satfinite.*$", ptx, re.MULTILINE)
+        assert all("{low, high}" in line for line in conversions), "`ptxas` 12.8 can lose a pair converted by itself"
         if name == "first_pass":
             assert re.search(r"cvt\.rn\.satfinite\.e[45]m[32]x2\.f32", ptx), "one rounding, straight from fp32"
             assert not re.search(r"(ld|st)\.(global|shared(::cta)?)\.b8", ptx), "no byte moves by itself"

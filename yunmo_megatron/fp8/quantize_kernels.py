@@ -15,6 +15,11 @@ _BLOCK, _LOWEST = tl.constexpr(operands.BLOCK), tl.constexpr(operands.LOWEST_EXP
 _LARGEST_FINITE, _LOG2_E = tl.constexpr(0x7F7FFFFF), tl.constexpr(1.4426950408889634)
 _SAMPLED = tl.constexpr(127)
 """The most tiles of a tensor whose underflows are counted."""
+_FOUR = (
+    "{ .reg .b16 low, high; cvt.rn.satfinite.FORMx2.f32 low, $2, $1; cvt.rn.satfinite.FORMx2.f32 high, $4, $3; "
+    "mov.b32 $0, {low, high}; }"
+)
+_FOUR_E4M3, _FOUR_E5M2 = (tl.constexpr(_FOUR.replace("FORM", form)) for form in ("e4m3", "e5m2"))
 
 
 @triton.jit
@@ -80,6 +85,17 @@ def _power(exponent: tl.tensor) -> tl.tensor:
 @triton.jit
 def _scale(peak: tl.tensor, exponent: tl.tensor) -> tl.tensor:
     return tl.where(peak > _LARGEST_FINITE, 0x7FC00000, (exponent + 127) << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _to_fp8(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """`x.to(DTYPE)`, a whole word at a time.
+
+    Triton converts pairs. If a pair then goes both into a word and, byte by byte, into a transpose, `ptxas` 12.8 gives
+    the transpose whatever a register held before.
+    """
+    code: tl.constexpr = _FOUR_E5M2 if DTYPE.is_fp8e5() else _FOUR_E4M3
+    return tl.inline_asm_elementwise(code, "=r,r,r,r,r", [x], tl.uint8, True, 4).to(DTYPE, bitcast=True)
 
 
 @triton.jit
@@ -152,14 +168,14 @@ def _store(
                 scaled = _scaled_by_blocks(
                     x, magnitudes, plain_scales, row, down, column, height, width, 1, TOP, SQUARE
                 )
-            tl.store(_entries(plain, row + down, column, width, COLUMNS), scaled.to(plain.dtype.element_ty))
+            tl.store(_entries(plain, row + down, column, width, COLUMNS), _to_fp8(scaled, plain.dtype.element_ty))
         if transposed is not None:
             if GRANULARITY != "tensor":
                 scaled = _scaled_by_blocks(
                     x, magnitudes, transposed_scales, column, along, row, width, height, 0, TOP, SQUARE
                 )
             entries = transposed + (column + along).to(tl.int64)[:, None] * height + row + tl.arange(0, ROWS)[None, :]
-            tl.store(entries, _transposed(scaled.to(transposed.dtype.element_ty)))
+            tl.store(entries, _transposed(_to_fp8(scaled, transposed.dtype.element_ty)))
     return peak
 
 
