@@ -6,6 +6,7 @@ from typing import Any
 from yunmo_megatron import Option, Patch, Settings
 from yunmo_patches import LIGER, MEGATRON, MODEL, VALIDATE_ARGS
 from yunmo_patches.checks.memory import estimate_loss
+from yunmo_patches.parts import z_loss
 
 patch = Patch(
     "fused-loss",
@@ -19,15 +20,18 @@ patch = Patch(
     precedes=MODEL,
     engine_defaults={"cross_entropy_backend": "liger"},
     saves_memory={10: "--patch fused-loss"},
+    fast_paths=["chunked_cross_entropy"],
     options={
         "chunk_tokens": Option(4096, "Tokens whose logits exist at one time", minimum=1),
         "softmax_in_product": Option(
             False, "On Hopper, the output layer's own product takes over the work of Liger's kernel"
         ),
+        "z_loss": Option(0.0, "The weight of each token's squared log-sum-exp", minimum=0, below=1, changes_maths=True),
     },
 )
 patch.check(lambda run, options: patch.refusals(run.weight_sharding_flags))
 patch.estimate(estimate_loss)
+patch.include(z_loss.changes)
 patch.uses("megatron.training.global_vars:_GLOBAL_ARGS")
 patch.uses("megatron.training.global_vars:_GLOBAL_TOKENIZER")
 patch.uses("liger_kernel.ops.cross_entropy:liger_cross_entropy_kernel")

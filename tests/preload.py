@@ -44,30 +44,16 @@ def _dump_yaml(data, stream=None, **options):
 if yaml.__with_libyaml__:
     yaml.safe_load, yaml.safe_dump = _load_yaml, _dump_yaml
 
-
-def _compile_shared_rewrites(patches):
-    """Fill the registry's cache for the functions that several of `patches` rewrite, without applying anything."""
-    edits = {}
-    for patch in sorted(patches, key=lambda patch: (patch.order, patch.name)):
-        for target in {change.target for change in patch.changes if change.kind == "rewrite"}:
-            edits[target] = (
-                *edits.get(target, ()),
-                *(change for change in patch.changes if change.kind == "rewrite" and change.target == target),
-            )
-            rewritten_code(*slot_of(edits[target][0]).source, edits[target])
-
-
 with warnings.catch_warnings(record=True):
     import megatron.training.training
 
     from yunmo_megatron.registry import Catalog, check
-    from yunmo_megatron.registry.install import slot_of
-    from yunmo_megatron.registry.rewrite import rewritten_code
+    from yunmo_megatron.registry.install import prepare
     from yunmo_megatron.training import hooks
 
     for patch in (*Catalog.installed(), *hooks.PATCHES):
         check(patch)  # imports every target
-    _compile_shared_rewrites([*(patch for patch in Catalog.installed() if patch.default), *hooks.PATCHES])
+    prepare(sorted([*(p for p in Catalog.installed() if p.default), *hooks.PATCHES], key=lambda p: (p.order, p.name)))
     for package in ("yunmo_patches.mcore", "yunmo_megatron.training", "yunmo_megatron.cli"):
         for module in pkgutil.walk_packages(importlib.import_module(package).__path__, f"{package}."):
             importlib.import_module(module.name)

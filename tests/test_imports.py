@@ -20,6 +20,7 @@ FORBIDDEN = {
     "yunmo_megatron/data": ABOVE,
     "yunmo_megatron/hub": ABOVE,
     "patches": ABOVE[:2],
+    "yunmo_megatron/verification": ("yunmo_megatron.cli", "yunmo_patches"),
     "yunmo_megatron/training": ("yunmo_megatron.cli", "yunmo_patches"),
 }
 SOURCES = {

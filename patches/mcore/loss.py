@@ -3,8 +3,13 @@
 from collections.abc import Callable, Mapping
 
 import torch
+import torch.distributed as dist
 from megatron.core.models.common.language_module.language_module import LanguageModule
-from megatron.core.tensor_parallel import ColumnParallelLinear, gather_from_sequence_parallel_region
+from megatron.core.tensor_parallel import (
+    ColumnParallelLinear,
+    gather_from_sequence_parallel_region,
+    reduce_from_tensor_model_parallel_region,
+)
 from megatron.core.utils import ensure_params_ready
 from megatron.training import global_vars
 from torch import Tensor
@@ -33,6 +38,20 @@ def mask_padded_logits(model: LanguageModule, logits: Tensor) -> Tensor:
     return logits.masked_fill(torch.arange(rows, device=logits.device) >= real_rows, -torch.inf)
 
 
+def z_loss_weight(model: LanguageModule, settings: Settings) -> float:
+    """0 in an evaluation, whose loss stays the cross-entropy."""
+    return settings.options["z_loss"] if model.training and "add_z_loss" not in settings.switched_off else 0.0
+
+
+def squared_log_sum_exp(model: LanguageModule, logits: Tensor) -> Tensor:
+    """From this rank's `[s, b, rows]` logits to `[b, s]`, over the whole vocabulary, with autograd's gradient."""
+    scores = mask_padded_logits(model, logits).float()
+    largest = scores.detach().amax(-1, keepdim=True)
+    dist.all_reduce(largest, dist.ReduceOp.MAX, model.tp_group)
+    total = reduce_from_tensor_model_parallel_region((scores - largest).exp().sum(-1), group=model.tp_group)
+    return (total.log() + largest[..., 0]).square().T
+
+
 def why_not_fused(model: LanguageModule, settings: Settings) -> str | None:
     """Why the output layer has to be called and to give its logits whole, if so."""
     output_layer = getattr(model, "output_layer", None)
@@ -47,9 +66,13 @@ def _backend(settings: Settings, weight: Tensor, group: ProcessGroup, in_fp8: bo
     if in_fp8:
         settings.note("products in FP8")
     backend = settings.engine.cross_entropy_backend if weight.is_cuda else "pytorch"
+    z_loss = settings.options["z_loss"]
+    if backend == "liger" and z_loss and group.size() > 1:
+        settings.note("pytorch stands in for liger (z_loss under tensor parallelism)")
+        return "pytorch"
     if backend != "liger" or not settings.options["softmax_in_product"]:
         return backend
-    reason = "FP8" if in_fp8 else hopper_obstacle(weight, group)
+    reason = "FP8" if in_fp8 else "z_loss" if z_loss else hopper_obstacle(weight, group)
     settings.note(f"softmax by itself ({reason})" if reason else "softmax inside the product, in place of liger")
     return backend if reason else "hopper"
 
@@ -93,5 +116,6 @@ def fused_loss(
         token_weights=None if token_weights is None else token_weights.T,
         exclusive_weight=output_weight is None and not model.config.mtp_num_layers,
         products=products,
+        z_loss=z_loss_weight(model, settings),
     )
     return losses.T.contiguous()

@@ -54,8 +54,9 @@ def test_fused_operators(check):
 
 
 @pytest.mark.parametrize("backend", ["liger", "pytorch"])
-def test_the_loss(backend):
-    check_loss(backend, "cuda")
+@pytest.mark.parametrize("z_loss", [0.0, 0.05])
+def test_the_loss(backend, z_loss):
+    check_loss(backend, "cuda", z_loss)
 
 
 def test_newton_schulz_on_a_decaying_spectrum():

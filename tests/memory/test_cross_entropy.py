@@ -17,6 +17,11 @@ def test_vocabulary_parallel_with_a_rank_of_padding_only():
     on_ranks(check_loss, 4)
 
 
+def test_the_z_loss_alone_and_with_a_sharded_vocabulary():
+    check_loss(z_loss=0.05)
+    on_ranks(check_loss, 4, "pytorch", "cpu", 0.05)
+
+
 def inputs():
     return (
         torch.randn(512, 4, requires_grad=True),

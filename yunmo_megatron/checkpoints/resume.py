@@ -1,5 +1,6 @@
 """Where a run starts, and whether it may go on from there with today's settings."""
 
+import json
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -205,6 +206,8 @@ def _changes(old: Mapping[str, Any], new: Mapping[str, Any], catalog: Catalog) -
     def comparable(manifest: Mapping[str, Any]) -> dict[str, Any]:
         values = {flag: manifest["megatron"].get(flag, default_of(flag)) for flag in flags}
         sections = {key: manifest[key] for key in ("patches", "engine", "model", "packages")}
+        # An option that is newer than the checkpoint was at its default.
+        sections["patches"] = {name: _defaults(name, catalog) | own for name, own in manifest["patches"].items()}
         sections["layers"] = manifest.get("layers", "local")
         return sections | {"megatron": {flag: value for flag, value in values.items() if value is not None}}
 
@@ -215,7 +218,8 @@ def _changes(old: Mapping[str, Any], new: Mapping[str, Any], catalog: Catalog) -
                 changes.pop(f"megatron.{flag}", None)
         else:  # it only executes, but one of its options may change the maths
             defaults = {key: option.default for key, option in patch.options.items() if option.changes_maths}
-            sides = ({key: m["patches"].get(patch.name, defaults).get(key) for key in defaults} for m in (old, new))
+            options = (defaults | manifest["patches"].get(patch.name, {}) for manifest in (old, new))
+            sides = ({key: own[key] for key in defaults} for own in options)
             changes |= {f"patches.{patch.name}.{key}": pair for key, pair in differences(*sides).items()}
     if (
         old.get("tokenizer")
@@ -227,6 +231,12 @@ def _changes(old: Mapping[str, Any], new: Mapping[str, Any], catalog: Catalog) -
     if paths := [path for path, was in fingerprints[0].items() if fingerprints[1].get(path, was) != was]:
         changes["datasets"] = ", ".join(paths), f"other data at {'that path' if len(paths) == 1 else 'those paths'}"
     return changes
+
+
+def _defaults(name: str, catalog: Catalog) -> dict[str, Any]:
+    """A patch's options as a manifest records them; none if it is not installed."""
+    options = catalog[name].options if name in catalog.patches else {}
+    return json.loads(json.dumps({key: option.default for key, option in options.items()}))
 
 
 def _kind(key: str, old: str, new: str, plan: Plan, catalog: Catalog) -> BearsOn:

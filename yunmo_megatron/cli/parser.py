@@ -8,7 +8,7 @@ from typing import NoReturn
 from yunmo_megatron.config.recipe import built_in_recipes
 from yunmo_megatron.errors import ConfigError, suggest
 
-_PASSES_FLAGS_ON = ("train", "plan", "tune", "eval", "rehearse")
+_PASSES_FLAGS_ON = ("train", "plan", "tune", "eval", "rehearse", "verify")
 _OTHER_FLAGS = "Any other flag goes to Megatron, such as --data-path PREFIX, --save DIR and --train-iters N."
 
 _EVAL_FLAGS = (
@@ -56,6 +56,10 @@ def parse_command_line(argv: list[str]) -> Namespace:
             own.add_argument("--output", type=Path, metavar="FILE", help="by default the cache, where runs find it")
             own.add_argument("--missing-only", action="store_true", help="tune only kernels that have no preset")
 
+    own = command("verify", "verifying", "Check that a job computes what the plain model does")
+    _add_recipe_flags(own, trains=True)
+    _add_verification_flags(own)
+
     own = command("rehearse", "rehearsing", "Run one rank of a large job on one device, and measure it")
     _add_recipe_flags(own, trains=True)
     _add_rehearsal_flags(own)
@@ -96,11 +100,24 @@ def parse_command_line(argv: list[str]) -> Namespace:
 
     if argv and not argv[0].startswith("-") and argv[0] not in commands.choices:
         raise ConfigError(f"Unknown command '{argv[0]}'. {suggest(argv[0], commands.choices)}")
+    if argv[:1] == ["verify"] and "--against" in argv[:-1]:  # argparse would take a value such as --bf16 for a flag
+        place = argv.index("--against")
+        argv = [*argv[:place], f"--against={argv[place + 1]}", *argv[place + 2 :]]
     args, flags = parser.parse_known_args(argv)
     if flags and args.command not in _PASSES_FLAGS_ON:
         commands.choices[args.command].error(f"unrecognized arguments: {' '.join(flags)}")
     args.flags = flags
     return args
+
+
+def _add_verification_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("--blame", action="store_true", help="find the fewest patches, axes and flags that differ")
+    parser.add_argument("--against", metavar="'FLAGS'", help="compare with the job as these flags change it")
+    parser.add_argument("--shrink", action="store_true", help="cut the model to a few layers, experts and tokens")
+    parser.add_argument("--script", type=Path, metavar="FILE", help="your own script, as `yunmo run` starts it")
+    parser.add_argument("--steps", type=int, default=2, metavar="N", help="optimizer steps to compare (2)")
+    parser.add_argument("--world-size", type=int, metavar="N", help="ranks to start; by default the fewest that fit")
+    parser.add_argument("--json", action="store_true")
 
 
 def _add_rehearsal_flags(parser: ArgumentParser) -> None:

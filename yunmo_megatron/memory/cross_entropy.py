@@ -39,6 +39,7 @@ def linear_cross_entropy(
     token_weights: Tensor | None = None,
     exclusive_weight: bool = False,
     products: OutputProducts | None = None,
+    z_loss: float = 0.0,
 ) -> Tensor:
     """Each token's cross-entropy under the logits `hidden @ weight.T`: in nats, in at least fp32, shaped like `labels`.
 
@@ -59,7 +60,10 @@ def linear_cross_entropy(
         exclusive_weight: A promise that every use of `weight` adds its gradient to `main_grad` itself. See
             `exclusive` in `WeightGradient.finish`.
         products: Takes the place of PyTorch's matrix products. The backend "hopper" has its own.
+        z_loss: Adds `z_loss * logsumexp(logits) ** 2` to each token's loss, as in PaLM (arXiv:2204.02311).
     """
+    if backend == "hopper" and z_loss:
+        raise ValueError("backend 'hopper' has no z-loss. Use 'liger' or 'pytorch' with `z_loss`.")
     if backend == "hopper" and products is not None:
         raise ValueError("backend 'hopper' has its own matrix products. Use 'liger' or 'pytorch' with `products`.")
     if backend not in ("hopper", "liger", "pytorch"):
@@ -83,6 +87,7 @@ def linear_cross_entropy(
         reduce=reduce_hidden_gradient,
         exclusive=exclusive_weight,
         products=products,
+        z_loss=z_loss,
     )
     flat_labels = labels.flatten().masked_fill(labels.flatten() < 0, IGNORED)
     flat_weights = token_weights.flatten() if token_weights is not None and torch.is_grad_enabled() else None
@@ -135,6 +140,7 @@ class _ChunkedLoss:
     reduce: bool
     exclusive: bool
     products: OutputProducts | None
+    z_loss: float
 
     def chunks(self, hidden: Tensor, weight: Tensor, labels: Tensor) -> Iterator[_Chunk]:
         buffer = hidden.new_empty(0 if self.products else min(len(hidden), self.chunk_tokens), len(weight))
@@ -153,7 +159,7 @@ class _ChunkedLoss:
                 logits = torch.mm(hidden[rows], weight.T, out=out)
             logits[:, self.unpadded_rows :] = -torch.inf
             loss = liger_loss if self.backend == "liger" else pytorch_loss
-            yield _Chunk(rows, *loss(logits, labels[rows], self.group), 1.0, self.products)
+            yield _Chunk(rows, *loss(logits, labels[rows], self.group, self.z_loss), 1.0, self.products)
 
 
 def _scale_rows(rows: Tensor, factors: Tensor) -> Tensor:

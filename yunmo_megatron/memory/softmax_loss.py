@@ -10,24 +10,29 @@ _STRIP_TOKENS = 4096
 """The number of tokens whose logits `pytorch_loss` converts to fp32 at one time."""
 
 
-def pytorch_loss(logits: Tensor, labels: Tensor, group: dist.ProcessGroup | None) -> tuple[Tensor, Tensor]:
+def pytorch_loss(
+    logits: Tensor, labels: Tensor, group: dist.ProcessGroup | None, z_loss: float = 0.0
+) -> tuple[Tensor, Tensor]:
     """Each token's loss, `[tokens]`, and its gradient with respect to the logits, shaped like `logits`.
 
     Args:
         logits: `[tokens, vocabulary / ranks]`: this rank's shard. It may be overwritten.
         labels: `[tokens]`: ids in the whole vocabulary, or `IGNORED`.
         group: The ranks over which the vocabulary is sharded, or None.
+        z_loss: The weight with which the squared log-sum-exp of a token's logits is added to its loss.
     """
     losses = []
     for strip, strip_labels in zip(logits.split(_STRIP_TOKENS), labels.split(_STRIP_TOKENS), strict=True):
-        loss, gradient = _softmax_loss(strip, strip_labels, group)
+        loss, gradient = _softmax_loss(strip, strip_labels, group, z_loss)
         strip.copy_(gradient)
         losses.append(loss)
         del gradient
     return torch.cat(losses), logits
 
 
-def _softmax_loss(logits: Tensor, labels: Tensor, group: dist.ProcessGroup | None) -> tuple[Tensor, Tensor]:
+def _softmax_loss(
+    logits: Tensor, labels: Tensor, group: dist.ProcessGroup | None, z_loss: float
+) -> tuple[Tensor, Tensor]:
     scores = logits.to(torch.promote_types(logits.dtype, torch.float32))
     local_labels = labels[:, None] - (0 if group is None else group.rank() * logits.shape[1])
     on_this_rank = (local_labels >= 0) & (local_labels < logits.shape[1])
@@ -40,12 +45,20 @@ def _softmax_loss(logits: Tensor, labels: Tensor, group: dist.ProcessGroup | Non
     if group is not None:
         dist.all_reduce(sums, group=group)
     counted = labels[:, None] != IGNORED
-    gradient = scores.mul_(counted / sums[0]).scatter_add_(1, local_labels, -on_this_rank.to(scores.dtype))
-    return ((sums[0].log() - sums[1]) * counted)[:, 0], gradient
+    losses, factors = sums[0].log() - sums[1], counted / sums[0]
+    if z_loss:
+        log_sum = sums[0].log() + row_max
+        losses, factors = losses + z_loss * log_sum.square(), factors * (1 + 2 * z_loss * log_sum)
+    gradient = scores.mul_(factors).scatter_add_(1, local_labels, -on_this_rank.to(scores.dtype))
+    return (losses * counted)[:, 0], gradient
 
 
-def liger_loss(logits: Tensor, labels: Tensor, group: dist.ProcessGroup | None) -> tuple[Tensor, Tensor]:
+def liger_loss(
+    logits: Tensor, labels: Tensor, group: dist.ProcessGroup | None, z_loss: float = 0.0
+) -> tuple[Tensor, Tensor]:
     """`pytorch_loss` on Liger's Triton kernels, with the same arguments and results."""
+    if group is not None and z_loss:  # Liger's kernel for a sharded vocabulary has no such term
+        return pytorch_loss(logits, labels, group, z_loss)
     if group is not None:
         from liger_kernel.ops.vocab_parallel_cross_entropy import LigerVocabParallelCEFunction
 
@@ -76,7 +89,7 @@ def liger_loss(logits: Tensor, labels: Tensor, group: dist.ProcessGroup | None) 
         sum_non_ignore_weight=2,
         weight_sum=0.0,
         ignore_index=IGNORED,
-        lse_square_scale=0.0,
+        lse_square_scale=z_loss,
         label_smoothing=0.0,
         reduction="none",
         softcap=None,

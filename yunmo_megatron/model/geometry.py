@@ -93,13 +93,18 @@ def require_positive(flag: str, value: int | None) -> None:
         raise ConfigError(f"--{flag} must be set, and positive. To start from a whole model, use --recipe tiny.")
 
 
+def per_layer_values(value: str | int | list[int]) -> int | list[int]:
+    """A flag such as `--moe-layer-freq`: a period, or a list with a value for each layer."""
+    return _evaluate(ast.parse(value, mode="eval").body) if isinstance(value, str) else value
+
+
 def _gpt_layers(args: Namespace, count: int) -> str:
     mixer = "+" if args.multi_latent_attention else "*"
     if not args.num_experts:
         return f"{mixer}-" * count
     frequency = args.moe_layer_freq
     try:
-        frequency = _evaluate(ast.parse(frequency, mode="eval").body) if isinstance(frequency, str) else frequency
+        frequency = per_layer_values(frequency)
         has_experts = frequency if isinstance(frequency, list) else [i % frequency == 0 for i in range(count)]
     except (ValueError, SyntaxError, TypeError, ZeroDivisionError, RecursionError):
         has_experts = []

@@ -93,13 +93,14 @@ def make_plan(
     check: Callable[[Plan], None] = lambda plan: None,
     *,
     own_script: bool = False,
+    catalog: Catalog | None = None,
 ) -> Plan:
     """Merge recipes, of which later ones win.
 
     `check` is first called on the plan as it would be for a GPU, so that most mistakes show before `visible_device`
-    has to import torch.
+    has to import torch. `catalog` is by default that of the installed patches.
     """
-    catalog = Catalog.installed()
+    catalog = catalog or Catalog.installed()
     places = {key: place for layer in layers for key, place in layer.places.items()}
     taken = {flag for patch in catalog for flag in own_flags(patch)}
     translations = [translate(layer.megatron, taken) for layer in layers]

@@ -60,6 +60,17 @@ def idle_flags(flags: Mapping[str, object]) -> list[str]:
     return [flag for flag, review in _reviews(flags, in_force) if _is_idle(review, in_force)]
 
 
+def unmet_flags(flags: Mapping[str, object]) -> list[str]:
+    """Those of `flags` that bear only on execution, and that Megatron refuses without another that is not there."""
+    in_force = _with_implied(flags)
+    return [
+        flag
+        for flag, review in _reviews(flags, in_force)
+        if review.get("bears_on") == "execution"
+        and not all(_holds(own, in_force) for own in review.get("requires", []))
+    ]
+
+
 def review_flags(
     flags: Mapping[str, object], *, on_te: bool, device: Literal["cpu", "cuda"], own_script: bool = False
 ) -> Findings:

@@ -42,7 +42,8 @@ def plan_of_script(plan: Plan, args: Namespace) -> Plan:
     typed = flags_of_script()
     folders = {flag: getattr(args, flag) for flag in ("save", "load")}  # a script may add to the typed ones
     flags = untyped_flags(args, typed) | typed | {flag: folder and str(folder) for flag, folder in folders.items()}
-    whole = make_plan([*plan.layers, Recipe(megatron=flags)], lambda: plan.selection.device, own_script=True)
+    layers = [*plan.layers, Recipe(megatron=flags)]
+    whole = make_plan(layers, lambda: plan.selection.device, own_script=True, catalog=plan.catalog)
     whole.chosen |= schedule_flags(whole.flags)
     return whole
 

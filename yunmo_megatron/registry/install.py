@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from importlib import metadata
@@ -136,6 +136,23 @@ def check(patch: Patch) -> list[str]:
             if edits and change is edits[-1]:
                 rewritten_code(*slot.source, edits)
     return problems
+
+
+def prepare(patches: Sequence[Patch], switched_off: Collection[str] = ()) -> None:
+    """Import the targets and compile the rewrites, so that forks of this process apply `patches` quickly.
+
+    Nothing is changed, and a problem is left for `install` to report.
+
+    Args:
+        switched_off: Changes that will be left out, as `patch.change`.
+    """
+    edits: dict[str, tuple[Change, ...]] = {}
+    for patch in (patch for patch in patches if not check(patch)):
+        own = [c for c in patch.changes if c.kind == "rewrite" and f"{patch.name}.{c.name}" not in switched_off]
+        for target in {change.target for change in own}:
+            edits[target] = (*edits.get(target, ()), *(change for change in own if change.target == target))
+            with _collect([], target):  # undoing a patch asks for the code without its edits
+                rewritten_code(*slot_of(edits[target][0]).source, edits[target])
 
 
 def slot_of(change: Change, known: Sequence[Slot] = ()) -> Slot:

@@ -66,6 +66,8 @@ class Patch(Changes):
     """A class of which no instance may exist yet. A class whose constructor it patches counts as one too."""
     changes_maths: bool = False
     """Whether a checkpoint must be resumed with this patch as it was, on or off."""
+    fast_paths: Sequence[str] = ()
+    """If it changes the maths: its changes that only do so faster. `yunmo verify`'s plain model leaves them out."""
     checks: list[Check] = field(default_factory=list, init=False, repr=False)
     estimates: list[Hook] = field(default_factory=list, init=False, repr=False)
 

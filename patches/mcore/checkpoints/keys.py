@@ -8,13 +8,7 @@ from megatron.core.dist_checkpointing.dict_utils import dict_list_map_inplace
 from megatron.core.dist_checkpointing.mapping import LocalNonpersistentObject, ShardedObject, ShardedTensor
 from megatron.core.dist_checkpointing.serialization import load_sharded_metadata
 
-FUSED_NORMS = (
-    ("input_layernorm.", "self_attention.linear_qkv.layer_norm_"),
-    ("pre_mlp_layernorm.", "mlp.linear_fc1.layer_norm_"),
-    ("self_attention.q_layernorm.", "self_attention.linear_q_up_proj.layer_norm_"),
-    ("self_attention.kv_layernorm.", "self_attention.linear_kv_up_proj.layer_norm_"),
-)
-"""A norm's name as a module of its own, and its name inside the linear layer that Transformer Engine fuses it with."""
+from yunmo_megatron.model.norm_names import FUSED_NORMS
 
 
 def fit_keys(request: dict[str, Any], checkpoint: str | Path, *, reads_all: bool = False) -> None:
