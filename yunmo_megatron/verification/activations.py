@@ -81,6 +81,8 @@ class Activations:
         first = (self.micro_batch * data.size() + data.rank()) * flags.micro_batch_size * flags.seq_length
         self.unscattered_rows = first + positions[:, None] + length * torch.arange(hidden.shape[1])
         self.rows = self.unscattered_rows.chunk(shards)[tensor.rank() % shards]
+        if not decoder.pre_process:  # a later stage calls its embedding only for multi-token prediction
+            self.tokens_done["output", "embedding"] = len(self.rows)
         for kind, name, values in self.seen:
             self._keep(kind, name, values, self.unscattered_rows if kind == "input" else self.rows)
 

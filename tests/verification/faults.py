@@ -1,0 +1,112 @@
+"""Patches that each plant one fault."""
+
+import torch
+
+from yunmo_megatron import Patch
+from yunmo_patches import KDA
+from yunmo_patches.fused_ops.weight_gradients import fused_weight_gradients
+
+LAYER = "megatron.core.transformer.transformer_layer:_TransformerLayer"
+OPTIMIZER = "megatron.core.optimizer.optimizer:FP32Optimizer"
+
+fusing = Patch("fusing", "No fault: adds weight gradients straight to the buffer, as `fused-ops` does on a GPU")
+fusing.setup(fused_weight_gradients)
+
+no_all_reduce = Patch("no-all-reduce", "The second layer keeps its own rank's partial sums")
+
+
+@no_all_reduce.wrap(f"{LAYER}.forward")
+def note_the_layer(original, settings, self, *args, **kwargs):
+    settings.state["skips"] = self.layer_number == 2
+    result = original(self, *args, **kwargs)
+    settings.state["skips"] = False
+    return result
+
+
+@no_all_reduce.wrap("megatron.core.tensor_parallel.mappings:reduce_from_tensor_model_parallel_region")
+def skip_the_sum(original, settings, input_, *args, **kwargs):
+    return input_ if settings.state.get("skips") else original(input_, *args, **kwargs)
+
+
+shifted_rotary = Patch("shifted-rotary", "The second context-parallel rank takes each rotary row from one place on")
+
+
+@shifted_rotary.wrap("megatron.core.models.common.embeddings.rotary_pos_embedding:RotaryEmbedding.forward")
+def shift_rows(original, settings, self, *args, **kwargs):
+    return original(self, *args, **kwargs).roll(self.cp_group.rank(), 0)
+
+
+leaking_state = Patch("leaking-state", "The second KDA layer carries its state from one document into the next")
+
+
+@leaking_state.wrap(f"{KDA}.forward")
+def forget_the_edges(original, settings, self, *args, **kwargs):
+    return original(self, *args, **kwargs | ({"packed_seq_params": None} if self.layer_number == 3 else {}))
+
+
+def scaled_gradient(factor, first_step=1):
+    patch = Patch("scaled-gradient", "Scales the gradient of one weight of the second layer")
+
+    @patch.after(f"{LAYER}.__init__")
+    def scale(layer, settings):
+        from megatron.training import get_args
+
+        def scaled(gradient):
+            return gradient * factor if get_args().curr_iteration + 1 >= first_step else gradient
+
+        if layer.layer_number == 2:
+            layer.pre_mlp_layernorm.weight.register_hook(scaled)
+
+    @patch.after(f"{LAYER}.__init__")
+    def do_no_harm(layer, settings):
+        pass
+
+    return patch
+
+
+stuck_weight = Patch("stuck-weight", "One weight of the first layer is never updated")
+
+
+@stuck_weight.after(f"{LAYER}.__init__")
+def choose_the_weight(layer, settings):
+    settings.state.setdefault("weight", layer.mlp.linear_fc2.weight)
+
+
+@stuck_weight.wrap(f"{OPTIMIZER}.step_with_ready_grads")
+def put_it_back(original, settings, self):
+    before = settings.state["weight"].detach().clone()
+    result = original(self)
+    settings.state["weight"].data.copy_(before)
+    return result
+
+
+stale_weights = Patch("stale-weights", "The distributed optimizer never gathers the other ranks' updates")
+
+
+@stale_weights.wrap("megatron.core.distributed.param_and_grad_buffer:_ParamAndGradBucketGroup.start_param_sync")
+def gather_nothing(original, settings, self, *args, **kwargs):
+    pass
+
+
+wrong_experts = Patch("wrong-experts", "Routers choose by the negated logits")
+
+
+@wrong_experts.wrap("megatron.core.transformer.moe.router:TopKRouter.routing")
+def negate(original, settings, self, logits, *args, **kwargs):
+    return original(self, -logits, *args, **kwargs)
+
+
+same_samples = Patch("same-samples", "All data-parallel ranks read the first one's samples")
+
+
+@same_samples.before("megatron.training.datasets.data_samplers:MegatronPretrainingSampler.__init__", "data_parallel_rank")
+def as_rank_zero(arguments, settings):
+    arguments["data_parallel_rank"] = 0
+
+
+coarse_logits = Patch("coarse-logits", "An fp32 model's last hidden state passes through bf16")
+
+
+@coarse_logits.wrap("megatron.core.transformer.transformer_block:TransformerBlock.forward")
+def round_to_bf16(original, settings, self, *args, **kwargs):
+    return original(self, *args, **kwargs).to(torch.bfloat16).float()
