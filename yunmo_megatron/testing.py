@@ -2,13 +2,12 @@
 
 import multiprocessing
 import os
+import pickle
 import sys
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache
 from pathlib import Path
-
-import cloudpickle
 
 from yunmo_megatron.config.recipe import Recipe
 from yunmo_megatron.registry import Catalog, Patch
@@ -55,6 +54,8 @@ def assert_equivalent(
         shrink: Whether to cut the model down to a few layers, experts and tokens.
         blame: Whether to look for the smallest set of patches, axes and flags that differs.
     """
+    import cloudpickle  # a patch's hooks may be closures
+
     __tracebackhide__ = True
     *recipes, typed = recipes_of(flags)
     installed = Catalog.installed().patches
@@ -87,7 +88,7 @@ def _verify(pickled: bytes, path: list[str], environment: dict[str, str], folder
     os.chdir(folder)
     from yunmo_megatron.verification.verifier import Verifier, crew_at_work
 
-    request = cloudpickle.loads(pickled)
+    request = pickle.loads(pickled)
     sides = sides_of(request)
     with crew_at_work() as crew:
         return Verifier(request, sides, crew).verify()

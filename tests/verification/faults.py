@@ -1,5 +1,7 @@
 """Patches that each plant one fault."""
 
+from itertools import count
+
 import torch
 
 from yunmo_megatron import Patch
@@ -49,10 +51,10 @@ def scaled_gradient(factor, first_step=1):
 
     @patch.after(f"{LAYER}.__init__")
     def scale(layer, settings):
-        from megatron.training import get_args
+        micro_batches = count()
 
-        def scaled(gradient):
-            return gradient * factor if get_args().curr_iteration + 1 >= first_step else gradient
+        def scaled(gradient):  # a step of these tests has two
+            return gradient * factor if next(micro_batches) // 2 + 1 >= first_step else gradient
 
         if layer.layer_number == 2:
             layer.pre_mlp_layernorm.weight.register_hook(scaled)
@@ -99,7 +101,9 @@ def negate(original, settings, self, logits, *args, **kwargs):
 same_samples = Patch("same-samples", "All data-parallel ranks read the first one's samples")
 
 
-@same_samples.before("megatron.training.datasets.data_samplers:MegatronPretrainingSampler.__init__", "data_parallel_rank")
+@same_samples.before(
+    "megatron.training.datasets.data_samplers:MegatronPretrainingSampler.__init__", "data_parallel_rank"
+)
 def as_rank_zero(arguments, settings):
     arguments["data_parallel_rank"] = 0
 

@@ -44,7 +44,9 @@ def test_against_other_maths_it_differs_where_they_begin():
 def test_a_script_of_the_users_own(short_documents, tmp_path):
     stock = "--vocab-size 257 --max-position-embeddings 32 --split 100,0,0 --eval-interval 9"
     data = f"--data-path {short_documents} --data-cache-path {tmp_path} --dataloader-inter-document-masking"
-    assert verify(f"--script {SCRIPT} {DENSE} {stock} {data} --calculate-per-token-loss {CP} 2 --patch ulysses")["equal"]
+    assert verify(f"--script {SCRIPT} {DENSE} {stock} {data} --calculate-per-token-loss {CP} 2 --patch ulysses")[
+        "equal"
+    ]
 
 
 @pytest.mark.parametrize(
@@ -55,7 +57,7 @@ def test_a_script_of_the_users_own(short_documents, tmp_path):
         (f"{DENSE} --load {Path(__file__).parent}", "holds no checkpoint"),
         (f"{DENSE} --against ''", "changes nothing"),
         (f"{DENSE} --against '--seq-length 64'", "the same batches"),
-        (f"{DENSE} {PP} 2 --world-size 3", "3 ranks"),
+        (f"{DENSE} {PP} 2 --world-size 3", "there are 3"),
         ("--recipe kimi-linear-48b --patch cpu", "--shrink"),
     ],
 )

@@ -45,10 +45,13 @@ def test_a_repair_of_compat_switched_off(repair, flags, first):
 
 
 def test_buckets_that_are_reduced_out_of_order():
-    """An expert is chunked on one rank and not on the other."""
+    """An expert is chunked on one rank and not on the other. Its two matrices are of one size, so a swap is silent."""
     chunks = "--set engine.feed_forward_chunk_tokens=16 --set engine.feed_forward_serial_backward=true"
-    flags = f"{EXPERTS} {chunks} --overlap-grad-reduce --ddp-bucket-size 1 --no-patch compat.order_buckets"
-    assert first_difference(report_on(flags, world_size=2)) == "step 2 gradient decoder.layers.1"
+    flags = f"{EXPERTS} {chunks} --set megatron.swiglu=false --overlap-grad-reduce --ddp-bucket-size 1"
+    assert (
+        first_difference(report_on(f"{flags} --no-patch compat.order_buckets", world_size=2, steps=4))
+        == "step 2 gradient decoder.layers.1"
+    )
 
 
 @pytest.mark.parametrize(
@@ -79,5 +82,10 @@ def test_blame_names_the_change_that_scales_a_gradient_by_half_a_percent():
 
 
 def test_blame_keeps_the_axis_that_a_fault_needs():
-    report = report_on(f"{DENSE} {TP} 2 --no-patch fused-loss,activation-checkpointing", faults.no_all_reduce, blame=True)
-    assert [name.partition(" (")[0] for name in report.blame.guilty] == ["tensor parallelism", "the patch no-all-reduce"]
+    report = report_on(
+        f"{DENSE} {TP} 2 --no-patch fused-loss,activation-checkpointing", faults.no_all_reduce, blame=True
+    )
+    assert [name.partition(" (")[0] for name in report.blame.guilty] == [
+        "tensor parallelism",
+        "the patch no-all-reduce",
+    ]

@@ -30,5 +30,7 @@ def test_each_recipe(recipe):
 @pytest.mark.parametrize("number", [number for number in range(24) if "lengths" not in draw(number).maths])
 def test_a_drawn_set_up_at_a_large_width(number):
     drawn = draw(number)
-    flags = f"{drawn.maths.replace('--audit-interval 1', '')} {drawn.legs[0].flags} --hidden-size 4096 --seq-length 6144"
+    flags = (
+        f"{drawn.maths.replace('--audit-interval 1', '')} {drawn.legs[0].flags} --hidden-size 4096 --seq-length 6144"
+    )
     assert_shrinks(flags, "cpu", drawn.legs[0].world)
