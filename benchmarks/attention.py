@@ -56,6 +56,10 @@ def against(case: str, name: str, ours: Callable[..., Tensor], peer: Callable[..
     return row(case, name, median_ms({"ours": both_ways(ours, tensors), "peer": both_ways(peer, tensors)}, 3))
 
 
+def sliding_window() -> Row:
+    return against("a window of 4,096", "no window", FusedAttention(window=4096), FusedAttention())
+
+
 def heads_of_64(groups: int) -> Row:
     """A micro-batch of `dense-1b`, ten times over, so that the card reaches its power limit."""
     make = partial(torch.randn, device="cuda", dtype=torch.bfloat16, requires_grad=True)
@@ -106,6 +110,7 @@ if __name__ == "__main__":
         against("max logits, no row above tau", "cuDNN SDPA", partial(core, max_logits=tracked(100.0)), bare),
         against("max logits, every row above tau", "cuDNN SDPA", partial(core, max_logits=tracked(0.0)), bare),
         against("documents of 8,192", "cuDNN SDPA, as a batch", partial(core, documents=equal), partial(bare, batch=8)),
+        sliding_window(),
         *fresh_mixes(),
         ulysses_local_work(),
         heads_of_64(8),

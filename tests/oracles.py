@@ -6,19 +6,19 @@ import torch
 import torch.nn.functional as F
 
 
-def logits(q, k, lengths=None, causal=True, scale=None):
+def logits(q, k, lengths=None, causal=True, scale=None, window=None):
     """`[b, h, s, s]`, masked."""
     k = k.double().repeat_interleave(q.shape[2] // k.shape[2], dim=2)
     scores = torch.einsum("ibhd,jbhd->bhij", q.double(), k) * (scale or q.shape[-1] ** -0.5)
     if not causal:
         return scores
     document = torch.repeat_interleave(torch.tensor(lengths or [len(q)])).to(q.device)
-    return scores.masked_fill(~(document[:, None] == document).tril(), -torch.inf)
+    return scores.masked_fill(~(document[:, None] == document).tril().triu(1 - (window or len(q))), -torch.inf)
 
 
-def attention(q, k, v, lengths=None, causal=True, scale=None):
+def attention(q, k, v, lengths=None, causal=True, scale=None, window=None):
     v = v.double().repeat_interleave(q.shape[2] // v.shape[2], dim=2)
-    return torch.einsum("bhij,jbhd->ibhd", logits(q, k, lengths, causal, scale).softmax(-1), v)
+    return torch.einsum("bhij,jbhd->ibhd", logits(q, k, lengths, causal, scale, window).softmax(-1), v)
 
 
 def delta_rule(q, k, v, g, beta, initial=None, lengths=None):

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from yunmo_megatron import Options, Run
+from yunmo_megatron.model.geometry import window_sides
 
 if TYPE_CHECKING:
     from megatron.core.transformer import TransformerConfig
@@ -28,7 +29,7 @@ def hybrid_problems(run: Run, options: Options) -> Iterator[str]:
 def missing_from_fused_core(config: TransformerConfig | Namespace) -> str | None:
     """The maths that Megatron's config, or its flags, ask of the core attention and that ours lacks."""
     for asked, name in (
-        (config.window_size is not None, "--window-size"),
+        (window_sides(config.window_size)[1] != 0, "--window-size that reaches later tokens"),
         (config.attn_logit_softcapping is not None, "logit soft-capping"),
         (config.softmax_type != "vanilla", f"--softmax-type {config.softmax_type}"),
     ):

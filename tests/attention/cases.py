@@ -27,35 +27,37 @@ def tolerance(device):
     return 1e-5 if device == "cpu" else 1e-2
 
 
-def assert_max_logits(found, q, k, lengths, threshold):
+def assert_max_logits(found, q, k, lengths, threshold, window=None):
     """Exact above the threshold; at or below it, a bound."""
-    exact = oracles.logits(q, k, lengths).amax((0, 2, 3)).float()
+    exact = oracles.logits(q, k, lengths, window=window).amax((0, 2, 3)).float()
     above = exact > threshold
     assert torch.allclose(found[above], exact[above], rtol=1e-4)
     assert (found[~above] >= exact[~above] - 1e-3).all() and (found[~above] <= threshold).all()
 
 
-def check_alone(form, tokens, batch, lengths, device="cpu"):
+def check_alone(form, tokens, batch, lengths, device="cpu", window=None):
     q, k, v = inputs(form, tokens, batch, device)
     q[:, :, 0] *= 3
     seen = MaxLogits.empty(q.shape[2], 9.0, device)
     documents = Documents.from_lengths(lengths) if lengths else None
-    actual = with_gradients(partial(FusedAttention(), documents=documents, max_logits=seen), q, k, v)
-    expected = with_gradients(partial(oracles.attention, lengths=lengths), q.double(), k.double(), v.double())
+    actual = with_gradients(partial(FusedAttention(window=window), documents=documents, max_logits=seen), q, k, v)
+    expected = with_gradients(
+        partial(oracles.attention, lengths=lengths, window=window), q.double(), k.double(), v.double()
+    )
     assert_close(actual, expected, tolerance(device))
-    assert_max_logits(seen.values, q, k, lengths, 9.0)
+    assert_max_logits(seen.values, q, k, lengths, 9.0, window)
 
 
-def spread(degree, adaptive=False, head_groups=1):
+def spread(degree, adaptive=False, head_groups=1, window=None):
     """Ulysses within neighbouring groups of `degree` ranks, and a ring across them."""
     world = dist.get_world_size()
     inner, _ = dist.new_subgroups(degree)
     ring, _ = dist.new_subgroups_by_enumeration([list(range(first, world, degree)) for first in range(degree)])
-    core = FusedAttention() if degree == world else RingAttention(ring, adaptive=adaptive)
+    core = FusedAttention(window=window) if degree == world else RingAttention(ring, adaptive=adaptive, window=window)
     return UlyssesAttention(core, inner, head_groups=head_groups)
 
 
-def check_spread(tokens, layouts, device="cpu"):
+def check_spread(tokens, layouts, device="cpu", window=None):
     """Every algorithm, form and packing on the ranks at hand, against the oracle. Returns how many cases."""
     rank, world, count = dist.get_rank(), dist.get_world_size(), 0
     shard = partial(zigzag_shard, rank=rank, ranks=world)
@@ -65,12 +67,12 @@ def check_spread(tokens, layouts, device="cpu"):
         (1, True, 1),
         *([(2, False, 1), (2, True, 2)] if world == 4 else [(2, False, 2)]),
     ]
-    modules = [spread(*way) for way in ways]
+    modules = [spread(*way, window) for way in ways]
     for form in FORMS:
         for lengths in [None, *(random_lengths(random.Random(seed), tokens) for seed in range(layouts))]:
             whole = inputs(form, tokens, 1 if lengths else 2, device)
             leaves = [x.double().requires_grad_() for x in whole]
-            out = oracles.attention(*leaves, lengths)
+            out = oracles.attention(*leaves, lengths, window=window)
             dout = torch.randn(out.shape, generator=torch.Generator().manual_seed(1)).to(whole[0])
             expected = [shard(x) for x in (out, *torch.autograd.grad(out, leaves, dout.double()))]
             for module in modules:
@@ -81,6 +83,6 @@ def check_spread(tokens, layouts, device="cpu"):
                 out = module(*own, documents=Documents.from_lengths(lengths) if lengths else None, max_logits=seen)
                 assert_close([out, *torch.autograd.grad(out, own, shard(dout))], expected, tolerance(device))
                 dist.all_reduce(seen.values, dist.ReduceOp.MAX)
-                assert_max_logits(seen.values, *whole[:2], lengths, 3.0)
+                assert_max_logits(seen.values, *whole[:2], lengths, 3.0, window)
                 count += 1
     return count

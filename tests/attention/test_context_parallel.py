@@ -1,18 +1,46 @@
+import itertools
+import random
+
 import pytest
 import torch
 import torch.distributed as dist
 
 from tests import oracles
 from tests.attention import cases
-from tests.compare import assert_close, with_gradients
+from tests.compare import assert_close, random_lengths, with_gradients
 from tests.ranks import collectives, on_ranks
 from yunmo_megatron.attention import Documents, FusedAttention, RingAttention, UlyssesAttention
+from yunmo_megatron.attention.ring_plan import plan_tiles, plan_transfer
 from yunmo_megatron.sequence import zigzag_shard
 
 
 @pytest.mark.parametrize(("world", "count"), [(2, 72), (4, 90)])
 def test_every_algorithm_matches_one_rank(world, count):
     assert on_ranks(cases.check_spread, world, 96, 5) == [count] * world
+
+
+@pytest.mark.parametrize(("world", "window", "count"), [(2, 31, 24), (4, 5, 30), (4, 30, 30)])
+def test_every_algorithm_takes_a_sliding_window(world, window, count):
+    assert on_ranks(cases.check_spread, world, 96, 1, "cpu", window) == [count] * world
+
+
+def test_the_rings_tiles_are_exactly_the_window_and_only_their_keys_travel():
+    for seed in range(200):
+        rng = random.Random(seed)
+        ranks = rng.randint(1, 4)
+        total = 2 * ranks * rng.randint(1, 7)
+        lengths, window = rng.choice([[total], random_lengths(rng, total)]), rng.randint(1, total)
+        documents, zeros = Documents.from_lengths(lengths), torch.zeros(total, 1, 1, 1)
+        allowed, covered = oracles.logits(zeros, zeros, lengths, window=window)[0, 0] == 0, torch.zeros(total, total)
+        for pair in itertools.product(range(ranks), repeat=2):
+            tiles = plan_tiles(documents, *pair, ranks, window)
+            for tile in tiles:
+                place = slice(tile.queries.start, tile.queries.stop), slice(tile.keys.start, tile.keys.stop)
+                ones = torch.ones_like(covered[place])
+                covered[place] += allowed[place] if tile.diagonal else ones.triu() if tile.edge else ones
+            sent = [key for keys in plan_transfer(documents, *pair, ranks, True, window) for key in keys]
+            assert sent == sorted({key for tile in tiles for key in tile.keys})
+        assert torch.equal(covered, allowed.float())
 
 
 def route_tagged_elements(zigzag):

@@ -7,9 +7,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tests import oracles
 from tests.attention import cases
 from tests.compare import assert_close, random_lengths, with_gradients
-from yunmo_megatron.attention import Documents, FusedAttention, by_heads
+from yunmo_megatron.attention import Documents, FusedAttention, by_heads, fused, reference
 from yunmo_megatron.attention.block import Block
 from yunmo_megatron.attention.fused import kernel_for
+from yunmo_megatron.attention.triangles import Triangles
 
 
 class LargestTensor(TorchDispatchMode):
@@ -37,6 +38,16 @@ def test_inputs_too_large_for_one_call_go_by_heads(monkeypatch, form, heads):
     cases.check_alone(form, 200, 1, random_lengths(random.Random(0), 200))
     with pytest.raises(ValueError, match="one attention head"):
         FusedAttention()(*cases.inputs(form, 200, 6))
+
+
+@pytest.mark.parametrize("window", [2, 40, 75, 149, 150])
+def test_a_sliding_window(window, monkeypatch):
+    cases.check_alone("grouped", 150, 2, None, window=window)
+    cases.check_alone("mla", 150, 1, [3, 90, 57], window=window)
+    if window < 150:
+        monkeypatch.setattr(fused, "kernel_for", lambda *_: Triangles(reference))
+        cases.check_alone("grouped", 150, 2, None, window=window)
+        cases.check_alone("mla", 150, 1, None, window=window)
 
 
 def test_without_a_mask_queries_and_keys_may_differ_in_number():
@@ -83,3 +94,7 @@ def test_inputs_that_do_not_fit_are_refused():
         FusedAttention()(q, k, v, documents=Documents((0, 8)))
     with pytest.raises(ValueError, match="do not divide"):
         FusedAttention()(q[:, :, :3], k, v)
+    with pytest.raises(ValueError, match="at least 1"):
+        FusedAttention(window=0)
+    with pytest.raises(ValueError, match="window needs causal"):
+        FusedAttention(window=4)(q, k, v, causal=False)

@@ -199,7 +199,7 @@ def test_a_recompute_under_the_graph_safe_tracker_draws_the_first_masks(checkpoi
     assert_same(gradients(f"{common} {RECOMPUTE}", checkpoints("dense")), expected, BF16_TOLERANCE)
 
 
-@pytest.mark.parametrize("core", ["", "--window-size 511,0"], ids=["our-core", "their-core"])
+@pytest.mark.parametrize("core", ["", "--window-size 511,1"], ids=["our-core", "their-core"])
 def test_the_clip_acts_as_on_our_layers(checkpoints, core):
     common = f"{DENSE} {BATCH} --bf16 --patch muonclip --set muonclip.qk_clip_tau=2 --train-iters 5"
     common += f" --load {checkpoints('dense')} --finetune --allow-change window-size"

@@ -124,7 +124,7 @@ def test_one_attempt_lists_every_problem_and_hints_only_where_likely(plan):
     ("flag", "patch"),
     [
         ("--recompute-activations", "activation-checkpointing"),
-        ("--window-size 8,0", "attention-init"),
+        ("--window-size 8,2", "attention-init"),
         ("--fp16 --fp16-lm-cross-entropy", "fused-loss"),
     ],
 )
@@ -137,7 +137,7 @@ def test_a_default_steps_aside_and_a_named_patch_stops_the_run(plan, flag, patch
 
 
 def test_a_default_stays_if_the_run_needs_it(plan):
-    assert "has no --window-size" in plan(f"{BARE} --window-size 8,0 --dataloader-inter-document-masking")
+    assert "has no --window-size" in plan(f"{BARE} --window-size 8,2 --dataloader-inter-document-masking")
     assert "Selective" in plan(f"{BARE} --recompute-activations --set engine.activation_checkpointing=true")
 
 

@@ -99,7 +99,7 @@ def test_a_signal_to_one_rank_saves_and_exits(tmp_path, unbroken, number):
         ("--recipe hybrid-1b", "add --patch cpu"),
         ("--recipe tiny --context-parallel-size 2", "needs --patch ulysses"),
         ("--recipe tiny --data-path nowhere", "`yunmo prepare"),
-        ("--recipe tiny-dense --window-size 8,0 --patch attention-init", "--no-patch attention-init"),
+        ("--recipe tiny-dense --window-size 8,2 --patch attention-init", "--no-patch attention-init"),
         (
             "--recipe tiny-dense --train-iters 1 --save-retain-interval 7 --save-interval 2 --save {}",
             "Megatron refuses these settings",

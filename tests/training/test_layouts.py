@@ -40,6 +40,8 @@ MLA += "--q-lora-rank 24 --qk-head-dim 8 --qk-pos-emb-head-dim 8 --v-head-dim 12
 MLA += "--rope-type rope --qk-layernorm --num-layers 2"
 TIED = "--recipe tiny-dense --num-layers 2 --set megatron.untie-embeddings-and-output-weights=false "
 TIED += "--set megatron.disable-bias-linear=false"
+WINDOW = "--recipe tiny-dense --window-size 10,0 --window-attn-skip-freq 3"
+HYBRID, ADAPTIVE = (f"--context-parallel-algo {name}" for name in ("hybrid_cp_algo", "hybrid_adaptive_cp_algo"))
 FULL_GATES = "--recipe tiny --hybrid-layer-pattern K-*- --set model.kda_two_stage_gates=false"
 
 
@@ -56,6 +58,8 @@ FULL_GATES = "--recipe tiny --hybrid-layer-pattern K-*- --set model.kda_two_stag
         (MLA, 2, f"{TP} 2"),
         (MLA, 4, f"{TP} 2 --sequence-parallel {CP} 2 --patch ulysses"),
         (MLA, 1, "--no-patch attention-init"),
+        (WINDOW, 1, "--no-patch attention-init"),
+        (WINDOW, 4, f"{PP} 2 {CP} 2 --patch ulysses {HYBRID} --ulysses-degree-in-cp 1"),
         (TIED, 4, f"{TP} 2 --sequence-parallel {PP} 2"),
         (FULL_GATES, 2, f"{TP} 2 --sequence-parallel {SERIAL}"),
     ],
@@ -65,9 +69,6 @@ def test_gradients_match_one_rank(start, model, world, flags):
     run, actual = gradients(f"{model} {SMALL} {flags}", start(model), world)
     run.assert_losses_match(expected_run, 1e-6)
     assert_close(actual, expected, 1e-5)
-
-
-HYBRID, ADAPTIVE = (f"--context-parallel-algo {name}" for name in ("hybrid_cp_algo", "hybrid_adaptive_cp_algo"))
 
 
 @pytest.mark.parametrize(
@@ -84,6 +85,7 @@ HYBRID, ADAPTIVE = (f"--context-parallel-algo {name}" for name in ("hybrid_cp_al
         ("--recipe tiny-dense", 4, f"{CP} 2 {PP} 2"),
         ("--recipe tiny-dense", 1, "--set attention-init.segment_tokens=64"),
         ("--recipe tiny-moe", 2, f"{CP} 2 {EP} 2"),
+        (WINDOW, 4, f"{CP} 4 {ADAPTIVE} --ulysses-degree-in-cp 2"),
         (MLA, 2, f"{CP} 2 {ADAPTIVE} --ulysses-degree-in-cp 1"),
     ],
 )

@@ -98,7 +98,7 @@ def test_plan_says_whose_layers_and_why(broken_te, monkeypatch, capsys, flags, l
         ("--fp8-format hybrid --transformer-impl local", "--fp8-format needs Transformer Engine's layers"),
         ("--transformer-impl transformer_engine --patch cpu", "need a GPU"),
         (
-            "--transformer-impl transformer_engine --window-size 64,0 --patch ulysses --context-parallel-size 4",
+            "--transformer-impl transformer_engine --window-size 64,2 --patch ulysses --context-parallel-size 4",
             "cannot spread 2 key-value heads over TP=1 x 4 Ulysses ranks. This layout works with --set ulysses.algo="
             "hybrid_cp_algo --set ulysses.degree=2.",
         ),

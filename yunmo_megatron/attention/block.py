@@ -7,6 +7,9 @@ from torch import Tensor
 
 from yunmo_megatron.sequence import Documents
 
+PADDING_LSE = 1e9
+"""The log-sum-exp for tokens that pad a call. It makes their attention weights zero, so they add no gradient."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Block:
@@ -18,12 +21,21 @@ class Block:
     """Whether the mask is causal. Queries and keys must then be the same tokens."""
     documents: Documents | None = None
     """If given, a token attends only within its document. Needs `causal`, and a batch of one."""
+    window: int | None = None
+    """If given, a query sees only so many tokens, itself included. Needs `causal`."""
+    mirrored: bool = False
+    """With `causal`: query i sees the keys from i on, in place of those up to i. The far edge of a window is so."""
     dropout: float = 0.0
     """The probability of dropping an attention weight."""
     recurring: bool = True
     """Whether calls with these shapes will repeat, so that cuDNN's planning for them is worth its time."""
     own_kernels: bool = False
     """Whether this project's Hopper kernels may replace cuDNN's."""
+
+    def window_within(self, tokens: int) -> int | None:
+        """`window`, if it hides anything in a call with so many tokens."""
+        longest = max(self.documents.lengths) if self.documents else tokens
+        return self.window if self.window and self.window < longest else None
 
 
 class Attended(NamedTuple):

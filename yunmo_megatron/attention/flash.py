@@ -1,6 +1,7 @@
 """PyTorch's FlashAttention-2 as a `Kernel`.
 
-It has about half of cuDNN's speed on Hopper, but needs no planning for a new shape and handles packed documents.
+It has about half of cuDNN's speed on Hopper, but needs no planning for a new shape and handles packed documents
+and sliding windows.
 """
 
 import torch
@@ -19,6 +20,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, block: Block) -> Attended:
         block.causal,
         False,
         scale=block.scale,
+        **_window_arguments(block, q),
     )
     return Attended(_from_flash_layout(block, out, v), lse[None] if block.documents else lse, (rng_state, unused))
 
@@ -33,6 +35,7 @@ def backward(dout: Tensor, q: Tensor, k: Tensor, v: Tensor, block: Block, saved:
         block.causal,
         *saved.rng,
         scale=block.scale,
+        **_window_arguments(block, q),
     )
     return _from_flash_layout(block, dq, q), _from_flash_layout(block, dk, k), _from_flash_layout(block, dv, v)
 
@@ -46,6 +49,11 @@ def _to_flash_layout(block: Block, *tensors: Tensor) -> list[Tensor]:
 
 def _from_flash_layout(block: Block, tensor: Tensor, like: Tensor) -> Tensor:
     return (tensor[:, None] if block.documents else tensor.transpose(0, 1))[..., : like.shape[-1]]
+
+
+def _window_arguments(block: Block, q: Tensor) -> dict[str, int]:
+    window = block.window_within(len(q))
+    return {"window_size_left": window - 1, "window_size_right": 0} if window else {}
 
 
 def _length_arguments(block: Block, q: Tensor, k: Tensor) -> tuple[Tensor | None, Tensor | None, int, int]:

@@ -8,12 +8,14 @@ from yunmo_megatron.attention import cudnn, flash, narrow, packed, reference
 from yunmo_megatron.attention.block import Attended, Block, Kernel
 from yunmo_megatron.attention.by_heads import ByHeads, too_large
 from yunmo_megatron.attention.max_logits import MaxLogits
+from yunmo_megatron.attention.triangles import Mirrored
 from yunmo_megatron.sequence import Documents
 
 
 def kernel_for(q: Tensor, k: Tensor, v: Tensor, block: Block) -> Kernel:
     """The fastest kernel that can run these inputs, which are as for `Kernel.forward`."""
     kernel = _fastest_kernel(q, k, v, block)
+    kernel = Mirrored(kernel) if block.mirrored else kernel
     return ByHeads(kernel) if too_large(q, k, v) else kernel
 
 
@@ -24,7 +26,7 @@ def _fastest_kernel(q: Tensor, k: Tensor, v: Tensor, block: Block) -> Kernel:
         return narrow
     if not block.recurring or not cudnn.supports(q, k, v, block):
         return flash
-    return packed if block.documents else cudnn
+    return packed if block.documents else packed.for_one_document(len(q), block)
 
 
 def check_shapes(q: Tensor, k: Tensor, v: Tensor, documents: Documents | None, tokens: int) -> None:
@@ -51,6 +53,12 @@ def check_shapes(q: Tensor, k: Tensor, v: Tensor, documents: Documents | None, t
         )
 
 
+def checked_window(window: int | None) -> int | None:
+    if window is not None and window < 1:
+        raise ValueError(f"window counts the query itself, so it must be at least 1, or None; got {window}")
+    return window
+
+
 class FusedAttention(nn.Module):
     """Softmax attention: multi-head, grouped-query, or with values of another head dimension (MLA).
 
@@ -61,13 +69,21 @@ class FusedAttention(nn.Module):
         causal: Whether the mask is causal, unless a call says otherwise.
         dropout: The probability of dropping an attention weight, in training mode.
         own_kernels: On Hopper, run large bf16 inputs with a head dimension of 64 on this project's faster kernels.
+        window: A sliding window: the number of tokens that a query sees, itself included. It needs a causal mask.
     """
 
     def __init__(
-        self, *, scale: float | None = None, causal: bool = True, dropout: float = 0.0, own_kernels: bool = True
+        self,
+        *,
+        scale: float | None = None,
+        causal: bool = True,
+        dropout: float = 0.0,
+        own_kernels: bool = True,
+        window: int | None = None,
     ) -> None:
         super().__init__()
         self.scale, self.causal, self.dropout, self.own_kernels = scale, causal, dropout, own_kernels
+        self.window = checked_window(window)
 
     def forward(
         self,
@@ -93,10 +109,13 @@ class FusedAttention(nn.Module):
         causal = self.causal if causal is None else causal
         if (causal and len(query) != len(key)) or (documents is not None and not causal):
             raise ValueError("causal attention needs as many queries as keys, and packed documents need causal=True")
+        if self.window and not causal:
+            raise ValueError("a sliding window needs causal=True")
         block = Block(
             scale=query.shape[-1] ** -0.5 if self.scale is None else self.scale,
             causal=causal,
             documents=documents,
+            window=self.window,
             dropout=self.dropout if self.training else 0.0,
             own_kernels=self.own_kernels,
         )

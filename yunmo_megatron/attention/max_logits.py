@@ -43,6 +43,8 @@ class MaxLogits:
         """
         if len(self.values) != q.shape[2]:
             raise ValueError(f"max_logits tracks {len(self.values)} heads, but the queries have {q.shape[2]}")
+        if block.mirrored:
+            q, k, lse = q.flip(0), k.flip(0), lse.flip(-1)
         if q.is_cuda and q.dtype != torch.float64:
             from yunmo_megatron.attention.max_logits_kernel import raise_max_logits
 

@@ -28,6 +28,7 @@ def raise_max_logits(values: Tensor, threshold: float, q: Tensor, k: Tensor, lse
         *k.stride()[:3],
         tokens,
         len(k),
+        block.window or len(k) + tokens,
         block.scale,
         threshold,
         HEADS_PER_GROUP=heads // k.shape[2],
@@ -41,13 +42,13 @@ def raise_max_logits(values: Tensor, threshold: float, q: Tensor, k: Tensor, lse
     )
 
 
-@triton.jit(do_not_specialize=["queries", "keys"])
+@triton.jit(do_not_specialize=["queries", "keys", "window"])
 def _max_logits(
     values: tl.tensor, q: tl.tensor, k: tl.tensor, lse: tl.tensor, positions: tl.tensor, q_token: tl.tensor,
     q_batch: tl.tensor, q_head: tl.tensor, k_token: tl.tensor, k_batch: tl.tensor, k_head: tl.tensor,
-    queries: tl.tensor, keys: tl.tensor, scale: tl.tensor, threshold: tl.tensor, HEADS_PER_GROUP: tl.constexpr,
-    D: tl.constexpr, CAUSAL: tl.constexpr, PRECISION: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
-    WIDTH: tl.constexpr,
+    queries: tl.tensor, keys: tl.tensor, window: tl.tensor, scale: tl.tensor, threshold: tl.tensor,
+    HEADS_PER_GROUP: tl.constexpr, D: tl.constexpr, CAUSAL: tl.constexpr, PRECISION: tl.constexpr, ROWS: tl.constexpr,
+    KEYS: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
     first_row, head, sample = (tl.program_id(0) * ROWS, tl.program_id(1).to(tl.int64), tl.program_id(2).to(tl.int64))
     rows = first_row + tl.arange(0, ROWS)
@@ -57,6 +58,7 @@ def _max_logits(
         first_key = tl.zeros((ROWS,), tl.int32)
         if positions is not None:
             first_key = rows - tl.load(positions + rows, inside, other=0).to(tl.int32)
+        first_key = tl.maximum(first_key, rows + 1 - window)
         end = keys
         if CAUSAL:
             end = tl.minimum(keys, first_row + ROWS)

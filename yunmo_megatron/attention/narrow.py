@@ -18,7 +18,13 @@ _LEAST_LOGITS = 1 << 27
 
 def supports(q: Tensor, k: Tensor, v: Tensor, block: Block) -> bool:
     """Whether these kernels can run the inputs, which are as for `Kernel.forward`, and are faster than cuDNN's."""
-    plain = block.causal and block.documents is None and not block.dropout and block.scale > 0
+    plain = (
+        block.causal
+        and block.documents is None
+        and not block.dropout
+        and not block.window_within(len(q))
+        and block.scale > 0
+    )
     fits = q.shape[3] == v.shape[3] == 64 and len(q) % 128 == 0
     large = k.shape[:3].numel() >= _LEAST_KEYS and q.shape[:3].numel() * len(k) >= _LEAST_LOGITS
     allowed = block.own_kernels and not torch.are_deterministic_algorithms_enabled()  # atomic adds vary in order

@@ -13,12 +13,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from yunmo_megatron.attention import cudnn, flash
-from yunmo_megatron.attention.block import Attended, Block, Gradients, Kernel
+from yunmo_megatron.attention.block import PADDING_LSE, Attended, Block, Gradients, Kernel
+from yunmo_megatron.attention.triangles import LEAST_WINDOW, Triangles
 from yunmo_megatron.sequence import Documents
 
 LONG_DOCUMENT_TOKENS = 4096
-_PADDING_LSE = 1e9
-"""The log-sum-exp given to the extra tokens. It makes their attention weights zero, so they add no gradient."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +53,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, block: Block) -> Attended:
     """See `Kernel.forward`. `block.documents` must be given."""
     if count := _batchable_documents(block):
         q, k, v = (_as_batch(t, count) for t in (q, k, v))
-        part = cudnn.forward(q, k, v, replace(block, documents=None))
+        part = for_one_document(len(q), block).forward(q, k, v, replace(block, documents=None))
         return Attended(_as_packed(part.out), part.lse.transpose(0, 1).flatten(1)[None], part.rng)
     outs, lses, rngs = [], [], []
     for run, kernel, run_block in _kernel_calls(block):
@@ -70,19 +69,28 @@ def backward(dout: Tensor, q: Tensor, k: Tensor, v: Tensor, block: Block, saved:
     if count := _batchable_documents(block):
         lse = saved.lse[0].unflatten(1, (count, -1)).transpose(0, 1)
         dout, q, k, v, out = (_as_batch(t, count) for t in (dout, q, k, v, saved.out))
-        dq, dk, dv = cudnn.backward(dout, q, k, v, replace(block, documents=None), Attended(out, lse, saved.rng))
+        dq, dk, dv = for_one_document(len(q), block).backward(
+            dout, q, k, v, replace(block, documents=None), Attended(out, lse, saved.rng)
+        )
         return _as_packed(dq), _as_packed(dk), _as_packed(dv)
     parts = []
     for (run, kernel, run_block), rng in zip(_kernel_calls(block), saved.rng, strict=True):
         tokens = run.stop - run.start
         lse = saved.lse[..., run.start : run.stop]
         if run.stretched:
-            lse = F.pad(lse, (0, run.stretched - tokens), value=_PADDING_LSE)
+            lse = F.pad(lse, (0, run.stretched - tokens), value=PADDING_LSE)
         douts, queries, keys, values, outs = (_run_tokens(t, run) for t in (dout, q, k, v, saved.out))
         gradients = kernel.backward(douts, queries, keys, values, run_block, Attended(outs, lse, rng))
         parts.append([gradient[:tokens] for gradient in gradients])
     dq, dk, dv = (_join(list(pieces), 0) for pieces in zip(*parts, strict=True))
     return dq, dk, dv
+
+
+def for_one_document(tokens: int, block: Block) -> Kernel:
+    """The fastest kernel for a batch of documents of so many tokens each, given that cuDNN supports them."""
+    if block.window is None or block.window >= tokens:
+        return cudnn
+    return Triangles(cudnn) if LEAST_WINDOW <= block.window <= tokens // 2 else flash
 
 
 def _documents(block: Block) -> Documents:
@@ -100,7 +108,7 @@ def _batchable_documents(block: Block) -> int:
 def _kernel_calls(block: Block) -> list[tuple[Run, Kernel, Block]]:
     documents = _documents(block)
     return [
-        (run, cudnn, replace(block, documents=None))
+        (run, for_one_document(run.stretched, block), replace(block, documents=None))
         if run.stretched
         else (run, flash, replace(block, documents=documents.window(run.start, run.stop)))
         for run in documents.cached("runs", lambda: plan_runs(documents.bounds))

@@ -55,13 +55,14 @@ def strips(q: Tensor, k: Tensor, block: Block) -> Iterator[tuple[slice, slice, T
     for start in range(0, len(q), STRIP_TOKENS):
         rows = slice(start, min(len(q), start + STRIP_TOKENS))
         first = block.documents.around(start)[0] if block.documents else 0
+        first = max(first, start + 1 - block.window) if block.window else first
         visible = slice(first, rows.stop if block.causal else len(k))
         logits = queries[..., rows, :] @ keys[..., visible, :].mT
         if block.causal:
             distance = torch.arange(start, rows.stop, device=q.device)[:, None] - torch.arange(
                 first, visible.stop, device=q.device
             )
-            masked = distance < 0
+            masked = (distance < 0) | (distance >= (block.window or len(k)))
             if block.documents:
                 masked |= distance > block.documents.positions(q.device)[rows, None]
             logits.masked_fill_(masked, -torch.inf)

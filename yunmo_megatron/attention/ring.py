@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.autograd.function import FunctionCtx, once_differentiable
 
 from yunmo_megatron.attention.block import Attended, Block, Kernel
-from yunmo_megatron.attention.fused import check_shapes, kernel_for
+from yunmo_megatron.attention.fused import check_shapes, checked_window, kernel_for
 from yunmo_megatron.attention.max_logits import MaxLogits
 from yunmo_megatron.attention.ring_plan import Tile, plan_tiles, plan_transfer
 from yunmo_megatron.sequence import Documents, zigzag_chunks
@@ -30,14 +30,21 @@ class RingAttention(nn.Module):
         scale: The factor on the logits. None means `d ** -0.5`.
         dropout: The probability of dropping an attention weight, in training mode.
         adaptive: Send a rank only the keys of documents in which it has queries.
+        window: A sliding window, as for `FusedAttention`. Keys outside it are neither sent nor multiplied.
     """
 
     def __init__(
-        self, group: dist.ProcessGroup, *, scale: float | None = None, dropout: float = 0.0, adaptive: bool = False
+        self,
+        group: dist.ProcessGroup,
+        *,
+        scale: float | None = None,
+        dropout: float = 0.0,
+        adaptive: bool = False,
+        window: int | None = None,
     ) -> None:
         super().__init__()
         self.group, self.scale, self.dropout, self.adaptive = group, scale, dropout, adaptive
-        self._connected = False
+        self.window, self._connected = checked_window(window), False
 
     def forward(
         self,
@@ -72,6 +79,7 @@ class RingAttention(nn.Module):
             scale=query.shape[-1] ** -0.5 if self.scale is None else self.scale,
             causal=True,
             documents=documents,
+            window=self.window,
             dropout=self.dropout if self.training else 0.0,
         )
         ring = _Ring(self.group, documents or Documents((0, total)), block, self.adaptive)
@@ -95,10 +103,14 @@ class _Ring:
         return (self.group.rank() + offset) % self.group.size()
 
     def received_ranges(self, turn: int) -> list[range]:
-        return plan_transfer(self.documents, self.peer(0), self.peer(-turn), self.group.size(), self.adaptive)
+        return plan_transfer(
+            self.documents, self.peer(0), self.peer(-turn), self.group.size(), self.adaptive, self.block.window
+        )
 
     def sent_ranges(self, turn: int) -> list[range]:
-        return plan_transfer(self.documents, self.peer(turn), self.peer(0), self.group.size(), self.adaptive)
+        return plan_transfer(
+            self.documents, self.peer(turn), self.peer(0), self.group.size(), self.adaptive, self.block.window
+        )
 
     def start_exchange(self, sent: Tensor, offset: int, tokens: int) -> Callable[[], Tensor]:
         """Start sending to the rank `offset` ahead, and receiving `tokens` tokens from the rank as far behind."""
@@ -133,13 +145,16 @@ class _Ring:
 
     def tiles(self, turn: int, key_ranges: Sequence[range]) -> Iterator[tuple[slice, slice, Block]]:
         """Yield each tile's slice of this rank's queries, its slice of the turn's keys, and its kernel settings."""
-        for tile in plan_tiles(self.documents, self.peer(0), self.peer(-turn), self.group.size()):
+        for tile in plan_tiles(self.documents, self.peer(0), self.peer(-turn), self.group.size(), self.block.window):
             yield _locate(tile.queries, self.local_chunks), _locate(tile.keys, key_ranges), self._block(tile)
 
     def _block(self, tile: Tile) -> Block:
         if not tile.diagonal:
             whole_chunks = len(tile.queries) == len(tile.keys) == len(self.local_chunks[0])
-            return replace(self.block, causal=False, documents=None, recurring=whole_chunks)
+            recurring = whole_chunks or len(self.documents) == 1
+            return replace(
+                self.block, causal=tile.edge, mirrored=tile.edge, documents=None, window=None, recurring=recurring
+            )
         window = self.documents.window(tile.keys.start, tile.keys.stop)
         return replace(self.block, documents=window if len(window) > 1 else None)
 

@@ -17,14 +17,18 @@ class Tile:
 
     queries: range
     keys: range
+    edge: bool = False
+    """Whether it is a square on the far edge of a sliding window, in which query i sees the keys from i on."""
 
     @property
     def diagonal(self) -> bool:
-        """Whether the queries and keys are the same tokens. Only such a tile needs a mask."""
+        """Whether the queries and keys are the same tokens. Only such a tile, and an `edge`, needs a mask."""
         return self.queries == self.keys
 
 
-def plan_tiles(documents: Documents, query_rank: int, key_rank: int, ranks: int) -> list[Tile]:
+def plan_tiles(
+    documents: Documents, query_rank: int, key_rank: int, ranks: int, window: int | None = None
+) -> list[Tile]:
     """The tiles in which one rank's queries may attend to another rank's keys.
 
     At most one document spans two different chunks, so a tile off the diagonal is trimmed to it and needs no mask.
@@ -34,6 +38,7 @@ def plan_tiles(documents: Documents, query_rank: int, key_rank: int, ranks: int)
         query_rank: The rank that holds the queries.
         key_rank: The rank that holds the keys. It may be the same.
         ranks: The size of the ring.
+        window: The number of tokens that a query sees, itself included, if that is limited.
     """
     tiles = []
     for queries in zigzag_chunks(documents.total, query_rank, ranks):
@@ -43,18 +48,37 @@ def plan_tiles(documents: Documents, query_rank: int, key_rank: int, ranks: int)
                 tiles.append(Tile(queries, keys))
             elif start < keys.stop <= queries.start:
                 rows = range(queries.start, min(stop, queries.stop))
-                tiles.append(Tile(rows, range(max(start, keys.start), keys.stop)))
+                tiles += _within_window(rows, range(max(start, keys.start), keys.stop), window or documents.total)
     return tiles
 
 
-def plan_transfer(documents: Documents, query_rank: int, key_rank: int, ranks: int, adaptive: bool) -> list[range]:
+def _within_window(queries: range, keys: range, window: int) -> list[Tile]:
+    """What the window leaves of a rectangle whose keys all come before its queries: an edge and two rectangles."""
+    first_key, stop = max(keys.start, queries.start + 1 - window), min(queries.stop, keys.stop + window - 1)
+    if first_key >= keys.stop:
+        return []
+    if stop <= first_key + window:
+        return [Tile(range(queries.start, stop), range(first_key, keys.stop))]
+    sliding = range(first_key + window - 1, stop)
+    tiles = [
+        Tile(range(queries.start, sliding.start), range(first_key, keys.stop)),
+        Tile(sliding, range(first_key, first_key + len(sliding)), edge=True),
+        Tile(sliding, range(first_key + len(sliding), keys.stop)),
+    ]
+    return [tile for tile in tiles if tile.queries and tile.keys]
+
+
+def plan_transfer(
+    documents: Documents, query_rank: int, key_rank: int, ranks: int, adaptive: bool, window: int | None = None
+) -> list[range]:
     """The token ranges whose keys and values `key_rank` sends to `query_rank`, in ascending order.
 
-    With `adaptive`, they are only those that some tile uses. Without it, they are all that a causal mask allows,
-    whatever the documents. The other arguments are as for `plan_tiles`.
+    With `adaptive`, they are only those that some tile uses. Without it, they are all that the causal mask and the
+    window allow, whatever the documents. The other arguments are as for `plan_tiles`.
     """
     mask = documents if adaptive else Documents((0, documents.total))
     earliest: dict[int, int] = {}
-    for tile in plan_tiles(mask, query_rank, key_rank, ranks):
-        earliest[tile.keys.stop] = min(tile.keys.start, earliest.get(tile.keys.stop, tile.keys.start))
+    for tile in plan_tiles(mask, query_rank, key_rank, ranks, window):
+        stop = next(own.stop for own in zigzag_chunks(mask.total, key_rank, ranks) if tile.keys.start in own)
+        earliest[stop] = min(tile.keys.start, earliest.get(stop, stop))
     return [range(start, stop) for stop, start in sorted(earliest.items())]

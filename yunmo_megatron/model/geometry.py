@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 from argparse import Namespace
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from yunmo_megatron.config import ModelGeometry
@@ -33,6 +34,8 @@ class Geometry:
     expert_ffn: int
     vocabulary: int
     """0 if only the tokenizer knows."""
+    windows: tuple[int | None, ...] = ()
+    """For each layer as Megatron's flags count them: the tokens that its queries see, if a window limits them."""
 
     @classmethod
     def of(cls, args: Namespace, model: ModelGeometry) -> Geometry:
@@ -62,6 +65,7 @@ class Geometry:
             ffn=ffn,
             expert_ffn=args.moe_ffn_hidden_size or ffn,
             vocabulary=args.vocab_size or getattr(args, "padded_vocab_size", None) or 0,
+            windows=_windows(args, len(layers) if pattern else layer_count),
         )
 
     @property
@@ -93,6 +97,31 @@ def require_positive(flag: str, value: int | None) -> None:
         raise ConfigError(f"--{flag} must be set, and positive. To start from a whole model, use --recipe tiny.")
 
 
+def window_sides(size: str | Sequence[int] | None) -> tuple[int, int]:
+    """From `--window-size`, parsed or not: how many earlier and later tokens a query sees. -1 means all."""
+    try:
+        left, right = map(int, size.strip("()").split(",") if isinstance(size, str) else size or (-1, 0))
+    except ValueError:
+        raise ConfigError(
+            f"--window-size takes the earlier and the later tokens, as in 4095,0. Got {size!r}."
+        ) from None
+    return left, right
+
+
+def window_tokens(size: str | Sequence[int] | None) -> int | None:
+    """From `--window-size`: the tokens up to a query that it sees, itself included. None means all."""
+    left = window_sides(size)[0]
+    return left + 1 if left >= 0 else None
+
+
+def _windows(args: Namespace, count: int) -> tuple[int | None, ...]:
+    window, frequency = window_tokens(args.window_size), args.window_attn_skip_freq
+    if window is None or frequency is None:
+        return (window,) * count
+    slides = _marks("window-attn-skip-freq", frequency, count, lambda index, period: (index + 1) % period != 0)
+    return tuple(window if own else None for own in slides)
+
+
 def per_layer_values(value: str | int | list[int]) -> int | list[int]:
     """A flag such as `--moe-layer-freq`: a period, or a list with a value for each layer."""
     return _evaluate(ast.parse(value, mode="eval").body) if isinstance(value, str) else value
@@ -102,18 +131,23 @@ def _gpt_layers(args: Namespace, count: int) -> str:
     mixer = "+" if args.multi_latent_attention else "*"
     if not args.num_experts:
         return f"{mixer}-" * count
-    frequency = args.moe_layer_freq
-    try:
-        frequency = per_layer_values(frequency)
-        has_experts = frequency if isinstance(frequency, list) else [i % frequency == 0 for i in range(count)]
-    except (ValueError, SyntaxError, TypeError, ZeroDivisionError, RecursionError):
-        has_experts = []
-    if len(has_experts) != count or not set(has_experts) <= {0, 1}:
-        raise ConfigError(
-            f"--moe-layer-freq must be a positive number, or a list with a 0 or 1 for each of the {count} layers, "
-            f"such as '[0]*1+[1]*{count - 1}'. Got {args.moe_layer_freq!r:.60}."
-        )
+    has_experts = _marks("moe-layer-freq", args.moe_layer_freq, count, lambda index, period: index % period == 0)
     return "".join(mixer + ("E" if experts else "-") for experts in has_experts)
+
+
+def _marks(flag: str, given: str | int | list[int], count: int, periodic: Callable[[int, int], bool]) -> Sequence[int]:
+    """A 0 or 1 for each layer, from a flag that takes a period or a list of those."""
+    try:
+        value = per_layer_values(given)
+        marks = value if isinstance(value, list) else [int(periodic(index, value)) for index in range(count)]
+    except (ValueError, SyntaxError, TypeError, ZeroDivisionError, RecursionError):
+        marks = []
+    if len(marks) != count or not set(marks) <= {0, 1}:
+        raise ConfigError(
+            f"--{flag} must be a positive number, or a list with a 0 or 1 for each of the {count} layers, "
+            f"such as '[0]*1+[1]*{count - 1}'. Got {given!r:.60}."
+        )
+    return marks
 
 
 def _evaluate(node: ast.expr) -> int | list[int]:

@@ -50,7 +50,11 @@ def flops_per_token(geometry: Geometry, document_tokens: float) -> float:
     require_known_architecture(geometry)
     kinds = list(map(layer_kind, geometry.layers))
     weights = sum(kind.weights(geometry) + kind.routed_weights(geometry)[1] for kind in kinds)
-    mixing = sum(kind.mixing_flops(geometry, document_tokens) for kind in kinds)
+    mixing = 0.0
+    for index, kind in enumerate(kinds):
+        window = min(geometry.windows[index // geometry.symbols_per_layer] or document_tokens, document_tokens)
+        # A document of this length has as many logits for each token as the window leaves.
+        mixing += kind.mixing_flops(geometry, 2 * window - window**2 / max(1, document_tokens))
     return 6 * (weights + geometry.vocabulary * geometry.hidden) + mixing
 
 

@@ -40,7 +40,7 @@ def spread_core_attention(attention: Attention, settings: Settings) -> None:
     if (degree := ulysses_degree(options, ranks, heads)) < ranks:
         group, ring = attention.pg_collection.hcp if degree > 1 else (None, group)
         adaptive = options["algo"] == "hybrid_adaptive_cp_algo"
-        core.attend = RingAttention(ring, scale=core.scale, dropout=core.dropout, adaptive=adaptive)
+        core.attend = RingAttention(ring, scale=core.scale, dropout=core.dropout, adaptive=adaptive, window=core.window)
     core.attend = UlyssesAttention(core.attend, group, head_groups=options["head_groups"])
     core.attend.register_forward_pre_hook(lambda *_: settings.mark_fired("spread_attention"))
     core.ranks = ranks

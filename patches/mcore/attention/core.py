@@ -12,11 +12,13 @@ from megatron.core.transformer.attention import SelfAttentionSubmodules
 from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.multi_latent_attention import MLASelfAttentionSubmodules
+from megatron.core.transformer.utils import is_layer_window_attention
 from torch import Tensor, nn
 
 from yunmo_megatron import ConfigError, Settings, hopper
 from yunmo_megatron.attention import FusedAttention, MaxLogits
 from yunmo_megatron.memory import is_recomputing
+from yunmo_megatron.model.geometry import window_tokens
 from yunmo_patches.checks.layers import STOCK_CORE_INSTEAD, missing_from_fused_core, why_te_core_stays
 from yunmo_patches.mcore.packing import documents_of
 
@@ -80,7 +82,11 @@ class CoreAttention(nn.Module):
         self.config, self.attn_mask_type = config, attn_mask_type
         self.scale = softmax_scale
         self.dropout = config.attention_dropout if attention_dropout is None else attention_dropout
-        self.attend: nn.Module = FusedAttention(scale=self.scale, dropout=self.dropout, own_kernels=self.own_kernels)
+        slides = is_layer_window_attention(config.window_size, config.window_attn_skip_freq, layer_number)
+        self.window = window_tokens(config.window_size) if slides else None
+        self.attend: nn.Module = FusedAttention(
+            scale=self.scale, dropout=self.dropout, own_kernels=self.own_kernels, window=self.window
+        )
         self.ranks = 1
         """The context-parallel ranks that `attend` spans."""
         self.max_logits: MaxLogits | None = None
@@ -99,6 +105,8 @@ class CoreAttention(nn.Module):
         if self.ranks != self.config.context_parallel_size:
             raise ConfigError("Context parallelism on our layers needs --patch ulysses.")
         causal = (attn_mask_type or self.attn_mask_type) in _CAUSAL
+        if self.window and not causal:
+            raise ConfigError(f"The fused core attention has a window only under a causal mask. {STOCK_CORE_INSTEAD}")
         if attention_bias is not None or (attention_mask is not None and _hides_more(attention_mask, causal)):
             raise ConfigError(f"The fused core attention takes no bias, and no mask but causal. {STOCK_CORE_INSTEAD}")
         options: dict[str, Any] = {} if causal else {"causal": False}
