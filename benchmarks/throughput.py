@@ -50,6 +50,8 @@ def jobs_of(name: str) -> list[Job]:
     if name in ("dense-1b", "hybrid-1b"):
         jobs.append(Job("ours, no Transformer Engine or apex", model, hide_libraries=True))
         jobs.append(Job("ours, MuonClip", f"{model} --patch muonclip"))
+    elif name == "kimi-linear-slice":
+        jobs.append(Job("ours, MuonClip", model.replace("--no-patch muonclip,", "--no-patch ")))
     jobs += [Job("stock, bf16", stock, is_peer=True), Job("stock, FP8", f"{stock} {FP8}", is_peer=True)]
     return jobs + [Job("transformers + Liger", "8", "transformers")] * (name == "dense-1b")
 
@@ -72,7 +74,9 @@ JOBS = {name: jobs_of(name) for name in MODELS} | {f"{name}-fp8": fp8_jobs_of(na
 _KINDS = {
     "max logits": "_max_logits",
     "attention": "sdpa|fmha|flash|cudnn|^_(attention_forward|attention_backward|prepare_rows|store_dq)$",
-    "optimizer and gradient scaling": "_symmetric_product|nvjet_sm90_hsh|_scale_and_add|multi_tensor_apply|Adam",
+    "optimizer and gradient scaling": (
+        "_symmetric_|nvjet_sm90_hsh|^_(scale_and_add|add_gradients|normalize|update)$|multi_tensor_apply|Adam"
+    ),
     "matrix products with SwiGLU or the softmax inside": "^_product$",
     "quantizing, with the norms and SwiGLU inside": "^(first_pass|inverse_rms|transpose)$",
     "checking scales, and quantizing again": "^second_pass$",

@@ -39,6 +39,7 @@ patch = Patch(
         "rms_scale_factor": _maths(0.2, "The size of an update's entries", "muon-extra-scale-factor", above=0),
         "adamw_betas": _maths((0.9, 0.95), "AdamW's betas", "adam-beta1", "adam-beta2", minimum=0, below=1),
         "adamw_eps": _maths(1e-8, "AdamW's epsilon", "adam-eps", minimum=0),
+        "per_head": _maths(False, "Orthogonalize each head by itself", "muon-split-qkv-per-head"),
         "bucket_elements": Option(1 << 27, "Matrix entries that a rank orthogonalizes at one time", minimum=1),
         "buffer_layout": Option(
             "padded",

@@ -10,6 +10,8 @@ from liger_kernel.ops import rms_norm
 from triton.runtime import interpreter
 from tests.fused import cases
 from tests.memory.cases import check_loss
+from tests.optim.cases import check_whole_matrices
+from yunmo_megatron.optim import whole
 
 # The interpreter makes an index with int(array), which NumPy 2 refuses for arrays of one element.
 stock = interpreter._patch_lang_tensor
@@ -26,6 +28,8 @@ cases.check_experts()
 cases.check_muon_kernels()
 cases.check_max_logits_kernel()
 check_loss("liger")
+whole._DEVICES = ("cpu",)
+check_whole_matrices()
 """
 
 

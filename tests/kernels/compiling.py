@@ -20,7 +20,8 @@ from yunmo_megatron.hopper.attention_backward import attention_backward
 from yunmo_megatron.hopper.attention_forward import attention_forward
 from yunmo_megatron.hopper.softmax import softmax_in_product
 from yunmo_megatron.hopper.swiglu import swiglu_block
-from yunmo_megatron.optim import kernels
+from yunmo_megatron.hopper.symmetric import symmetric_chain
+from yunmo_megatron.optim import chain, kernels
 
 
 def zeros(*shape):
@@ -36,6 +37,7 @@ def launch_everything():
     square = zeros(2, 512, 512).half()
     kernels.symmetric_product(square, square, square, 1.0, 1.0, 1.0)
     kernels.scale_and_add(square.float(), square.mT, torch.ones(2), 0.5)
+    symmetric_chain(square, square[None], (chain.GRAM,))
     raise_max_logits(torch.zeros(8), 100.0, q, kv, lse, Block(scale=0.125, causal=True))
     rotary.rotate(q, torch.zeros(256, 64))
     rows.add_rows(torch.zeros(256, 64), zeros(256, 64), index)

@@ -13,6 +13,7 @@ import triton
 from torch._subclasses import FakeTensorMode
 
 from yunmo_megatron import hopper
+from yunmo_megatron.hopper.symmetric import pairs_of_blocks
 from yunmo_megatron.optim import kernels, operations
 
 ROOT = Path(__file__).parents[2]
@@ -46,7 +47,7 @@ def test_every_kernel_compiles_with_its_barriers_and_without_stalls(tmp_path):
     )
     assert done.returncode == 0, done.stderr
     compiled = json.loads(done.stdout)
-    assert len(compiled) == 13 and sum(kernel["name"] in GLUON for kernel in compiled) == 5
+    assert len(compiled) == 14 and sum(kernel["name"] in GLUON for kernel in compiled) == 5
     for kernel in compiled:
         name, log = kernel["name"], kernel["log"]
         assert kernel["shared"] <= 227 * 1024, name
@@ -54,6 +55,12 @@ def test_every_kernel_compiles_with_its_barriers_and_without_stalls(tmp_path):
         assert int(re.search(r"(\d+) bytes stack frame", log)[1]) <= 32, log  # a few registers may spill
         if name in GLUON:
             assert_ordered(name, events(kernel["ptx"]))
+        elif name == "_symmetric_chain":
+            order = events(kernel["ptx"].replace("bar.warp.sync", "bar.sync"))  # one partition is a single warp
+            assert order.count("arrive") == order.count("sync arrive") and "write fence sync arrive" in order
+            assert re.search(r"wait_group 0;.*?bar\.sync.*?release", kernel["ptx"], re.S), (
+                "stores land before they count"
+            )
 
 
 def assert_ordered(name, order):
@@ -107,3 +114,11 @@ def test_muon_takes_its_symmetric_kernel_only_where_tiles_load_whole(gpu, monkey
         x = torch.empty(2, 512, 1024, dtype=torch.float16, device=gpu(capability, hip))
         result = operations.symmetric_product(x, x)
     assert len(calls) == chosen and (chosen or result.shape == (2, 512, 512))
+
+
+@pytest.mark.parametrize("count", range(1, 20))
+def test_the_jobs_of_a_symmetric_product_cover_one_of_each_block_and_its_mirror_image(count):
+    pairs = pairs_of_blocks(count)
+    blocks = [tuple(sorted((row, column))) for row, *columns in pairs for column in set(columns)]
+    assert sorted(blocks) == [(row, column) for row in range(count) for column in range(row, count)]
+    assert len(pairs) == -(-len(blocks) // 2)

@@ -1,12 +1,13 @@
-"""A check of sharded Muon that runs alike on CPU and on the GPU's kernels."""
+"""Checks of Muon that run alike on CPU and on the GPU's kernels."""
 
 import torch
 import torch.distributed as dist
 
 from tests import oracles
 from tests.compare import assert_close
-from yunmo_megatron.optim import MuonClip
+from yunmo_megatron.optim import Matrices, MuonClip, Section
 from yunmo_megatron.optim.layout import weight_parts
+from yunmo_megatron.optim.matrices import pieces
 from yunmo_megatron.optim.muonclip import Layout
 
 WEIGHTS = {
@@ -55,3 +56,38 @@ def check_sharded(device="cpu"):
             optimizer.step()
             assert_close(list(optimizer.layouts), expected, 1e-4 if device == "cpu" else 2e-2)
     return list(optimizer.layouts)[-1].tolist()
+
+
+def check_whole_matrices(device="cpu"):
+    """Two steps on fused, stacked, tall and wide weights that share batches, and on one that fits no batch."""
+    weights = [((48, 72), [8, 16]), ((72, 16), None), ((2, 32, 72), [1, 1]), ((16, 16), None), ((20, 12), None)]
+    for dtype, nesterov, tolerance in (
+        (torch.float32, False, 1e-4),
+        (torch.float32, True, 1e-4),
+        (torch.float16, False, 1e-2),
+    ):
+        layouts = {}
+        for shape, sections in weights:
+            stack = Matrices(*(Section("", size) for size in sections or ()))
+            parts = pieces(stack, shape) if len(shape) == 3 else weight_parts(shape, sections=sections)
+            layouts[torch.randn(shape).to(device, dtype).requires_grad_()] = Layout(parts)
+        optimizer = MuonClip([{"params": list(layouts), "apply_muon": True}], lr=1e-2, momentum=0.5, nesterov=nesterov)
+        optimizer.layouts, optimizer.bucket_elements = layouts, 3 * 16 * 72
+        first = [param.detach().to("cpu", torch.float64) for param in layouts]
+        expected, momenta = [own.clone() for own in first], [torch.zeros_like(own) for own in first]
+        for _ in range(2):
+            for param, (shape, sections), weight, momentum in zip(layouts, weights, expected, momenta, strict=True):
+                param.grad = torch.randn(shape).to(param)
+                momentum.mul_(0.5).add_(param.grad.cpu())
+                source = (param.grad.cpu() + 0.5 * momentum if nesterov else momentum).view(-1, *shape[-2:])
+                weight.mul_(1 - 1e-3).sub_(
+                    1e-2 * torch.stack([expected_update(own, sections) for own in source]).view(shape)
+                )
+            optimizer.step()
+        reached = [
+            param.double().cpu() + optimizer.state[param].get("compensation", torch.zeros(())).cpu()
+            for param in layouts
+        ]
+        changes = ([own - start for own, start in zip(end, first, strict=True)] for end in (reached, expected))
+        assert_close(*changes, 2 * tolerance if device == "cpu" else 2e-2)
+        assert_close([optimizer.momentum_of(param) for param in layouts], momenta, tolerance / 10)

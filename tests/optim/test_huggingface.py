@@ -3,11 +3,14 @@ import copy
 import pytest
 import torch
 import transformers
+from torch.utils.flop_counter import FlopCounterMode
 
 from tests import oracles
+from tests.compare import assert_close
+from tests.optim import models
 from yunmo_megatron.optim import muonclip_for_model
 from yunmo_megatron.optim.huggingface import parse_optim_args
-from yunmo_megatron.optim.huggingface_clip import _max_logits
+from yunmo_megatron.optim.huggingface_logits import AttentionCall, max_logits
 
 SIZES = {
     "vocab_size": 64,
@@ -85,10 +88,7 @@ def test_evaluation_and_other_models_do_not_feed_the_clip():
 
 
 def test_the_masks_of_flash_attention_are_read_from_its_arguments():
-    model = build("grouped")
-    muonclip_for_model(model)
-    model.config._attn_implementation_internal = "flash_attention_2"
-    module, q, k = model.model.layers[0].self_attn, torch.randn(1, 4, 12, 8), torch.randn(1, 2, 12, 8)
+    q, k = torch.randn(1, 4, 12, 8), torch.randn(1, 2, 12, 8)
 
     def expected(lengths):
         return oracles.logits(*(t.permute(2, 0, 1, 3)[: sum(lengths)] for t in (q, k)), lengths).amax((0, 2, 3)).float()
@@ -99,7 +99,65 @@ def test_the_masks_of_flash_attention_are_read_from_its_arguments():
         (torch.arange(12)[None] < 5, {}, [5]),
         (None, {"sliding_window": 1}, [1] * 12),
     ):
-        assert torch.allclose(_max_logits(module, q, k, mask, options), expected(lengths), atol=1e-5)
+        call = AttentionCall(q, k, mask, options, causal=True, flash=True)
+        assert torch.allclose(max_logits(call, -torch.inf), expected(lengths), atol=1e-5)
+
+
+@pytest.mark.parametrize("kind", [kind for kind in models.FAMILIES if not kind.startswith(("qwen3", "llama4"))])
+def test_the_clip_brings_each_familys_logits_to_tau(kind):
+    model, largest = models.build(kind), []
+    optimizer = muonclip_for_model(model, lr=0.0, qk_clip_tau=2.0)
+    for _ in range(2):
+        models.backward(model, 0)
+        optimizer.step()
+        largest.append(float(optimizer.clipper.max_logit))
+    assert largest[0] > 4 and largest[1] == pytest.approx(2.0, rel=1e-4)
+
+
+def normalize_unseen(model):
+    model.model.layers[0].self_attn.q_proj.register_forward_hook(lambda _, __, out: 4 * out / out.std())
+
+
+def freeze_queries(model):
+    model.model.layers[0].self_attn.q_proj.requires_grad_(False)
+
+
+@pytest.mark.parametrize(
+    ("kind", "fields", "change"),
+    [
+        ("lfm2", {"num_key_value_heads": 2}, None),
+        ("stablelm", {"num_key_value_heads": 2, "qk_layernorm": True}, None),
+        ("olmo", {"clip_qkv": 1.0}, None),
+        ("bloom", {}, None),
+        ("llama", {}, normalize_unseen),
+        ("llama", {}, freeze_queries),
+    ],
+)
+def test_where_scaling_would_not_work_the_clip_warns_once_and_leaves_the_weights(kind, fields, change):
+    model = models.build(kind, **fields)
+    before = models.whole(model.named_parameters())
+    if change:
+        change(model)
+    with pytest.warns(UserWarning) as warned:
+        optimizer = muonclip_for_model(model, lr=0.0, qk_clip_tau=0.5)
+        for step in range(3):
+            models.backward(model, step)
+            optimizer.step()
+    assert sum("QK-Clip does not clip" in str(own.message) for own in warned) == 1
+    assert_close(models.whole(model.named_parameters()), before, 0)
+
+
+@pytest.mark.parametrize("implementation", ["eager", "sdpa"])
+def test_logits_under_the_threshold_are_not_computed_again(implementation):
+    model, flops = models.build("llama", implementation), []
+    optimizer = muonclip_for_model(model, lr=0.0, qk_clip_tau=30.0)
+    models.backward(model, 0)  # the proof runs once
+    for _ in ("tracked", "untracked"):
+        with FlopCounterMode(display=False) as counter:
+            models.backward(model, 1)
+        flops.append(counter.get_total_flops())
+        optimizer.clipper.remove()
+    assert flops[0] == flops[1]
 
 
 def test_groups_and_fused_weights():

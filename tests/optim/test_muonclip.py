@@ -81,3 +81,13 @@ def test_a_reloaded_optimizer_goes_on_bit_for_bit():
 def test_bad_arguments_are_refused(bad):
     with pytest.raises(ValueError, match=r"must be"):
         MuonClip([torch.zeros(2, 2, requires_grad=True)], **bad)
+
+
+@pytest.mark.parametrize("shape", [(32, 64), (2048,)], ids=["muon", "adamw"])
+def test_bf16_weights_get_their_decay_and_their_small_steps(shape):
+    start, gradients = torch.randn(shape).bfloat16(), [[torch.randn(shape).bfloat16()]] * 300
+    narrow, wide = start.clone().requires_grad_(), start.double().requires_grad_()
+    steps(optimizer := MuonClip([narrow], lr=2e-4, weight_decay=0.5), [narrow], gradients)
+    steps(MuonClip([wide], lr=2e-4, weight_decay=0.5), [wide], [[gradient.double()] for (gradient,) in gradients])
+    assert_close(narrow.double() + optimizer.state[narrow]["compensation"] - start, wide - start, 3e-2)
+    assert_close(narrow, wide, 2**-8)

@@ -59,6 +59,21 @@ def test_each_logical_matrix_moves_by_the_formula(start, model, world, flags):
                 assert_close({key: own[rows]}, {key: oracles.muon_update(gradient[rows])}, 1e-4)
 
 
+@pytest.mark.parametrize(
+    ("model", "world", "flags"), [(GATED, 4, f"{TP} 4"), (EXPERTS, 2, f"{TP} 2 --sequence-parallel")]
+)
+def test_per_head_orthogonalizes_each_head(start, model, world, flags):
+    before = tensors(start(model))
+    after, momenta = one_step(f"{model} {flags} --muon-split-qkv-per-head", start(model), world)
+    heights = {"linear_qkv": 8, "linear_q_proj": 24, "linear_kv_up_proj": 16, "query": 16, "key": 16, "value": 16}
+    checked = [(key, height) for key in momenta for name, height in heights.items() if name in key.split(".")]
+    assert len(checked) == (1 if model == GATED else 5)
+    for key, height in checked:
+        update = (before[key].double() * (1 - LR * DECAY) - after[key].double()) / LR
+        heads, gradients = (own.reshape(-1, height, own.shape[-1]) for own in (update, momenta[key]))
+        assert_close({key: heads}, {key: torch.stack([oracles.muon_update(own) for own in gradients])}, 1e-4)
+
+
 def test_tied_weights_stay_equal_across_pipeline_stages(start):
     model = "--recipe tiny-dense --num-layers 2 --set megatron.untie-embeddings-and-output-weights=false"
     command = f"{model} {SMALL} --patch muonclip --load {start(model)} --finetune --train-iters 4"

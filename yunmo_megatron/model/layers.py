@@ -81,6 +81,10 @@ class LayerKind:
         """
         return None
 
+    def muon_heads(self, module: MegatronModule, linear: str) -> Sequence[int]:
+        """For each of `muon_matrices`, the height of one head, or 0 if it has none; for `muonclip.per_head`."""
+        return ()
+
     def _no_formula(self) -> CannotEstimate:
         return CannotEstimate(f"there is no formula for {self.name} layers")
 
@@ -90,6 +94,11 @@ class StateSpace(LayerKind):
 
     def muon_matrices(self, module: MegatronModule, linear: str, rows: int) -> Sequence[int] | None:
         return getattr(module, "in_proj_split_sections", None) if linear == "in_proj" else None
+
+    def muon_heads(self, module: MegatronModule, linear: str) -> Sequence[int]:
+        names = getattr(module, "in_proj_split_names", ()) if linear == "in_proj" else ()
+        keys, values = module.config.linear_key_head_dim, module.config.linear_value_head_dim
+        return [{"query": keys, "key": keys, "value": values}.get(name, 0) for name in names]
 
 
 class Kda(StateSpace):
@@ -176,6 +185,9 @@ class Attention(LayerKind):
         group = [queries] * (1 + config.attention_output_gate) + [config.kv_channels] * 2
         return group if linear == "linear_qkv" else None
 
+    def muon_heads(self, module: MegatronModule, linear: str) -> Sequence[int]:
+        return [module.config.kv_channels] * (3 + module.config.attention_output_gate) * (linear == "linear_qkv")
+
 
 class LatentAttention(Attention):
     classes = ("MultiLatentAttention", "AbsorbedMLASelfAttention")
@@ -210,6 +222,11 @@ class LatentAttention(Attention):
 
     def muon_matrices(self, module: MegatronModule, linear: str, rows: int) -> Sequence[int] | None:
         return (module.config.qk_head_dim, module.config.v_head_dim) if linear == "linear_kv_up_proj" else None
+
+    def muon_heads(self, module: MegatronModule, linear: str) -> Sequence[int]:
+        if linear in ("linear_q_proj", "linear_q_up_proj"):
+            return (module.config.qk_head_dim + module.config.qk_pos_emb_head_dim,)
+        return self.muon_matrices(module, linear, 0) or ()
 
 
 class Mlp(LayerKind):

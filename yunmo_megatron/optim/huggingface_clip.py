@@ -1,111 +1,166 @@
 """QK-Clip for a Hugging Face model: tracking each attention head's largest logit, and rescaling its weights.
 
 transformers chooses the attention function by a name in each attention module's config. Each tracked module gets a
-proxy for its config that names `_tracked_attention`, which records the logits and then calls the original function.
+proxy for its config that names `_tracked_attention`, which calls the original function and records the logits.
 No other model is affected.
+
+Scaling is proved to work before it is used. On real inputs, the module makes its queries and keys once as it is and
+once with scaled weights, and the logits must shrink by the factors asked for.
 """
 
-import sys
+import contextlib
+import copy
+import inspect
+import math
 import warnings
-from collections.abc import Iterator
-from typing import Any, Protocol
+from collections.abc import Callable, Mapping
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from transformers import AttentionInterface, PreTrainedConfig
+from torch.utils._python_dispatch import _disable_current_modes
+from transformers import AttentionInterface, Cache
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from yunmo_megatron.optim import qk_clip
-from yunmo_megatron.optim.qk_clip import ClipRows
+from yunmo_megatron.optim.clip_targets import ClipTargets, Target
+from yunmo_megatron.optim.decisions import Decision, decide
+from yunmo_megatron.optim.dtensors import local
+from yunmo_megatron.optim.huggingface_logits import AttentionCall, KernelBounds, max_logits
 
-_IMPLEMENTATION = "yunmo_max_logits"
-_STRIP_TOKENS = 256
+type AttentionModule = Any
+"""transformers' attention modules have no common base class. Each has a `config`."""
 
-
-class AttentionModule(Protocol):
-    """What MuonClip reads of transformers' attention modules, which have no common base class.
-
-    A module has either the projections and sizes of ordinary attention, or those of MLA.
-    """
-
-    config: PreTrainedConfig
-    is_causal: bool
-    training: bool
-    head_dim: int
-    q_proj: nn.Linear
-    k_proj: nn.Linear
-    kv_b_proj: nn.Linear
-    qk_nope_head_dim: int
-    qk_rope_head_dim: int
-    v_head_dim: int
-
-    def parameters(self) -> Iterator[nn.Parameter]: ...
+_IMPLEMENTATIONS = "yunmo_max_logits", "yunmo_max_logits_flash"
+"""Some modules prepare their inputs differently if the name of the attention function has "flash" in it."""
+_QUERY_NORMS = "q_norm", "q_layernorm", "query_layernorm", "qk_norm"
+_PROOF_TOKENS = 128
+_PROOF_TOLERANCE = 0.1
+"""How far the scaled logits may be from those asked for, relative to them."""
 
 
-class _TrackedConfig:
-    """A proxy for a module's config that names another attention function, and holds the module's largest logits."""
+class _Stopped(Exception):
+    """Ends a proof's forward pass at the attention function, with some of its logits."""
 
-    _attn_implementation = _IMPLEMENTATION
 
-    def __init__(self, config: PreTrainedConfig) -> None:
-        self.untracked, self.max_logits = config, None
+class _Layer:
+    """A tracked module's config: a proxy that names another attention function, and holds the module's state."""
+
+    def __init__(self, name: str, module: AttentionModule, targets: ClipTargets, tau: Callable[[], float]) -> None:
+        self.untracked, self.layer_name, self.targets, self.tau = module.config, name, targets, tau
+        self.eager_attention = _eager_attention(type(module))
+        self.max_logits: Tensor | None = None
+        self.exact_above = -math.inf
+        self.proving = False
+        self.proof_errors: Tensor | None = None
+        """For each of `targets.ways`, from a proof since the last clip."""
+        self.proved_for: list[bool] | None = None
+        """Which targets were trainable in the last proof. None asks for a new proof."""
+        self.proved_at = 0.0
+        self.way: list[Target] | None = None
+
+    @property
+    def _attn_implementation(self) -> str:
+        return _IMPLEMENTATIONS["flash" in (self.untracked._attn_implementation or "")]
 
     def __getattr__(self, name: str) -> object:
         if name.startswith("__") or name == "untracked":
             raise AttributeError(name)
         return getattr(self.untracked, name)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the model is not tracked."""
+        return _itself, (self.untracked,)
+
+    def trainable(self) -> list[bool]:
+        return [target.param.requires_grad for way in self.targets.ways for target in way]
+
+
+def _eager_attention(cls: type) -> Callable[..., Any] | None:
+    """The eager function that the modules of `cls` name when they ask transformers for an attention function.
+
+    None if they do not ask. Such a module has attention of its own, and may choose among its paths by the config.
+    """
+    forwards = (inspect.unwrap(vars(base)["forward"]) for base in cls.__mro__ if "forward" in vars(base))
+    for forward in filter(inspect.isfunction, forwards):
+        for name in forward.__code__.co_names:
+            if name.endswith("eager_attention_forward"):
+                return forward.__globals__.get(name)
+    return None
+
+
+def _itself[T](value: T) -> T:
+    return value
+
 
 class ModelClipper:
     """The `HeadClipper` for a transformers model. It starts tracking when `attach` is called.
 
     Args:
-        model: A model whose attention modules have `q_proj` and `k_proj`, or are MLA. Those that normalize their
-            queries and keys are tracked but not clipped, with a warning.
+        model: The model. Attention modules in which scaling has no effect are tracked but not clipped, with a warning.
+        decisions: What `decide(model)` gives.
+        tau: Gives the threshold of the next `clip`. Logits under it are only bounded. By default all are computed.
 
     Attributes:
-        max_logit: A scalar: the largest logit of any head, as of the latest `clip`.
+        max_logit: A scalar: the largest logit of any head, as of the latest `clip`. It is exact if above the
+            threshold, and else an upper bound.
         clipped_heads: A scalar: the number of heads that the latest `clip` rescaled.
     """
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        decisions: Mapping[Tensor, Decision] | None = None,
+        tau: Callable[[], float] | None = None,
+    ) -> None:
         self.max_logit: Tensor | None = None
         self.clipped_heads: Tensor | None = None
-        self._layers: dict[AttentionModule, list[tuple[Tensor, ClipRows]]] = {}
+        self._layers: dict[AttentionModule, _Layer] = {}
+        self._hooks: list[torch.utils.hooks.RemovableHandle] = []
+        self._warned: set[str] = set()
+        decisions = decisions or decide(model)
         for name, module in model.named_modules():
-            if not (hasattr(module, "is_causal") and hasattr(module, "config")):
-                continue
-            if any(getattr(module, norm, None) is not None for norm in ("q_norm", "k_norm")):
-                warnings.warn(
-                    f"{type(module).__name__} normalizes queries and keys, so scaling their projections would do "
-                    "nothing. Its logits are tracked, and not clipped.",
-                    stacklevel=3,
-                )
-                self._layers[module] = []
-            else:
-                self._layers[module] = list(_clip_rows(name, module))
+            if "config" in vars(module) and _eager_attention(type(module)):
+                module.config = getattr(module.config, "untracked", module.config)
+                self._layers[module] = _Layer(name, module, ClipTargets(module, decisions), tau or _no_threshold)
         if not self._layers:
-            raise ValueError(
-                f"{type(model).__name__} has no attention that QK-Clip supports; set qk_clip_enabled=False"
-            )
+            self._warn(f"{type(model).__name__} has no attention that it can track", [])
+        normalized = [layer for module, layer in self._layers.items() if _normalizes_queries(module)]
+        unknown = [layer for layer in self._layers.values() if not layer.targets.ways and layer not in normalized]
+        for layer in normalized:
+            layer.targets.ways = []
+        if normalized:
+            self._warn("the queries are normalized, so scaling their projection would do nothing", normalized)
+        if unknown:
+            self._warn("the table of families does not show a linear layer that makes the queries' heads", unknown)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "ModelClipper":
+        """Like a copy of the model, it tracks nothing."""
+        twin = copy.copy(self)
+        twin._layers, twin._hooks = {}, []
+        return twin
 
     def parameters(self) -> list[Tensor]:
         """The weights and biases that clipping may rescale."""
-        return [param for targets in self._layers.values() for param, _ in targets]
+        return [target.param for layer in self._layers.values() for way in layer.targets.ways[:1] for target in way]
 
     def attach(self) -> None:
         """Start tracking logits, in forward passes that run in training mode with gradients enabled."""
-        AttentionInterface.register(_IMPLEMENTATION, _tracked_attention)
-        for module in self._layers:
-            if not isinstance(module.config, _TrackedConfig):
-                module.config = _TrackedConfig(module.config)
+        for name in _IMPLEMENTATIONS:
+            AttentionInterface.register(name, _tracked_attention)
+        for module, layer in self._layers.items():
+            if module.config is not layer:
+                module.config = layer
+                self._hooks.append(module.register_forward_pre_hook(_prove_if_due, with_kwargs=True))
 
     def remove(self) -> None:
         """Stop tracking and clipping for good, and give the modules their original configs back."""
         for module in self._layers:
             module.config = getattr(module.config, "untracked", module.config)
-        self._layers = {}
+        for hook in self._hooks:
+            hook.remove()
+        self._layers, self._hooks = {}, []
 
     def clip(self, tau: float) -> None:
         """Rescale the heads whose largest logit since the last call exceeds `tau`, and reset the tracking.
@@ -114,102 +169,132 @@ class ModelClipper:
         """
         if not self._layers:
             return
-        device = next(next(iter(self._layers)).parameters()).device
-        layer_maxima = []
-        for module in self._layers:
-            logits, module.config.max_logits = module.config.max_logits, None
-            unseen = torch.full((module.config.num_attention_heads,), -torch.inf, device=device)
-            layer_maxima.append(unseen if logits is None else logits.to(device))
-        all_maxima = torch.cat(layer_maxima)
+        layers, gathered = list(self._layers.values()), self._gather()
+        self.max_logit = torch.cat(gathered[::2]).max()
+        clipped, failed = 0, []
+        for layer, logits, errors in zip(layers, gathered[::2], gathered[1::2], strict=True):
+            largest = float(logits.max())
+            if (errors >= 0).any():
+                ways = (way for way, error in zip(layer.targets.ways, errors, strict=True) if error <= _PROOF_TOLERANCE)
+                layer.way, layer.proved_at = next(ways, None), largest
+                failed += [layer] * (layer.way is None)
+            elif layer.way and largest > 2 * layer.proved_at:  # a clamp, for one, shows only once it is reached
+                layer.proved_for = None
+            if layer.way and largest > tau:
+                gamma = qk_clip.clip_factors(logits.where(logits > layer.exact_above, -torch.inf), tau)
+                clipped += int((gamma < 1).sum())
+                for target in layer.way:
+                    target.scale(gamma)
+                    torch.autograd.graph.increment_version(target.param)
+            layer.max_logits, layer.proof_errors, layer.exact_above = None, None, -math.inf
+        self.clipped_heads = torch.tensor(clipped)
+        if failed:
+            self._warn("scaling the trainable query and key weights does not bring the logits down in step", failed)
+
+    def _gather(self) -> tuple[Tensor, ...]:
+        """On the CPU, each layer's largest logits and then its proof's errors, over all ranks. Unseen is -inf."""
+        device = local(next(next(iter(self._layers)).parameters())).device
+        parts = []
+        for layer in self._layers.values():
+            for seen, size in (
+                (layer.max_logits, layer.targets.heads or 1),
+                (layer.proof_errors, len(layer.targets.ways)),
+            ):
+                parts.append(torch.full((size,), -torch.inf, device=device) if seen is None else seen.to(device))
+        together = torch.cat(parts).float()
         if dist.is_initialized():  # data-parallel replicas must clip alike
-            dist.all_reduce(all_maxima, dist.ReduceOp.MAX)
-        self.max_logit, self.clipped_heads = all_maxima.max(), all_maxima.new_zeros((), dtype=torch.long)
-        gammas = qk_clip.clip_factors(all_maxima, tau).split([len(heads) for heads in layer_maxima])
-        for targets, gamma in zip(self._layers.values(), gammas, strict=True):
-            trained = [(param, rows) for param, rows in targets if param.requires_grad]
-            self.clipped_heads += (gamma < 1).sum() * bool(trained)
-            for param, rows in trained:
-                rows.shard(0, 1, param.device).apply(param, gamma.to(param.device))
+            dist.all_reduce(together, dist.ReduceOp.MAX)
+        return together.cpu().split([len(part) for part in parts])
+
+    def _warn(self, cause: str, layers: list[_Layer]) -> None:
+        if cause not in self._warned:
+            self._warned.add(cause)
+            where = f" in {layers[0].layer_name}{f' and {len(layers) - 1} more' * (len(layers) > 1)}" if layers else ""
+            warnings.warn(
+                f"QK-Clip does not clip{where}: {cause}. The weights are left alone; qk_clip_enabled=False also stops "
+                "the tracking of logits.",
+                stacklevel=2,
+            )
 
 
-def _clip_rows(name: str, module: AttentionModule) -> Iterator[tuple[Tensor, ClipRows]]:
-    heads = module.config.num_attention_heads
-    if hasattr(module, "kv_b_proj"):
-        nope_width, rope_width = module.qk_nope_head_dim, module.qk_rope_head_dim
-        linears = [
-            (getattr(module, "q_b_proj", None) or module.q_proj, qk_clip.mla_query_rows(heads, nope_width, rope_width)),
-            (module.kv_b_proj, qk_clip.mla_key_value_rows(heads, nope_width, module.v_head_dim)),
-        ]
-    elif hasattr(module, "q_proj") and hasattr(module, "k_proj"):
-        width = module.head_dim
-        groups, gate_width = module.k_proj.out_features // width, module.q_proj.out_features // heads - width
-        linears = [(module.q_proj, qk_clip.query_rows(heads, groups, width, gate_width))]
-        linears += [(module.k_proj, qk_clip.key_rows(heads, width))] * (groups == heads)
-    else:
-        raise ValueError(
-            f"QK-Clip cannot find the query and key weights of {name} ({type(module).__name__}): it supports "
-            "q_proj with k_proj, and MLA. Set qk_clip_enabled=False."
-        )
-    yield from ((param, rows) for linear, rows in linears for param in linear.parameters(recurse=False))
+def _no_threshold() -> float:
+    return -math.inf
 
 
-def _tracked_attention(
-    module: AttentionModule, query: Tensor, key: Tensor, value: Tensor, attention_mask: object, **kwargs: object
-) -> tuple[Tensor, Tensor | None]:
-    tracked = module.config
-    if module.training and torch.is_grad_enabled():
-        logits = _max_logits(module, query, key, attention_mask, kwargs)
-        tracked.max_logits = logits if tracked.max_logits is None else torch.maximum(tracked.max_logits, logits)
-    module.config = tracked.untracked  # the flash functions read the implementation's name from it
+def _normalizes_queries(module: nn.Module) -> bool:
+    """The common case, which can be told before any forward pass. The proof finds all others."""
+    return any(name in _QUERY_NORMS and not isinstance(child, nn.Identity) for name, child in module.named_children())
+
+
+@torch.compiler.disable
+def _prove_if_due(module: AttentionModule, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    layer = module.config
+    if not (isinstance(layer, _Layer) and module.training and torch.is_grad_enabled() and layer.targets.ways):
+        return
+    if layer.proved_for == layer.trainable():
+        return
+    args = tuple(None if isinstance(value, Cache) else value for value in args)
+    kwargs = {name: None if isinstance(value, Cache) else value for name, value in kwargs.items()}
+    device = local(layer.targets.ways[0][0].param).device
+    gamma = torch.tensor([1 / 4, 1 / 16], device=device).repeat(layer.targets.heads)[: layer.targets.heads]
+
+    def logits_with(way: list[Target]) -> Tensor | None:
+        kept = [local(target.param).data.clone() for target in way]
+        try:
+            for target in way:
+                target.scale(gamma)
+            with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+                module.forward(*args, **kwargs)
+        except _Stopped as stopped:
+            return stopped.args[0]
+        finally:
+            for target, original in zip(way, kept, strict=True):
+                local(target.param).data.copy_(original)
+        return None  # the module has attention of its own
+
+    errors, caches = torch.full((len(layer.targets.ways),), torch.inf, device=device), torch.is_autocast_cache_enabled()
+    layer.proving, layer.proved_for = True, layer.trainable()
+    torch.set_autocast_cache_enabled(False)
     try:
-        name = module.config._attn_implementation
-        eager = name in (None, "eager")
-        attend = (
-            sys.modules[type(module).__module__].eager_attention_forward if eager else ALL_ATTENTION_FUNCTIONS[name]
-        )
-        return attend(module, query, key, value, attention_mask, **kwargs)
+        with torch.no_grad(), _disable_current_modes():  # selective checkpointing must not record these operations
+            if (plain := logits_with([])) is not None and layer.targets.heads % len(plain) == 0:
+                first = layer.targets.first_head(len(plain))
+                wanted = plain * gamma[first : first + len(plain), None].to(plain.device)
+                for index, way in enumerate(layer.targets.ways):
+                    misses = (cast(Tensor, logits_with(way)) - wanted).norm(dim=1) / wanted.norm(dim=1).clamp_min(1e-30)
+                    errors[index] = misses.max().nan_to_num(torch.inf)
     finally:
-        module.config = tracked
+        layer.proving = False
+        torch.set_autocast_cache_enabled(caches)
+    layer.proof_errors = errors
 
 
-@torch.no_grad()
-def _max_logits(module: AttentionModule, query: Tensor, key: Tensor, mask: object, options: dict[str, Any]) -> Tensor:
-    """Each head's largest unmasked logit, `[h]`, computed for a strip of the `[b, h, s, d]` queries at a time."""
-    if mask is not None and not isinstance(mask, Tensor):
-        raise ValueError("QK-Clip tracks eager, SDPA and flash attention; choose one with attn_implementation")
-    scale = options.get("scaling") or query.shape[-1] ** -0.5
-    grouped, keys = query.unflatten(1, (key.shape[1], -1)), key[:, :, None].float().mT
-    columns = torch.arange(key.shape[2], device=query.device)
-    largest = torch.full((query.shape[1],), -torch.inf, device=query.device)
-    for start in range(0, query.shape[2], _STRIP_TOKENS):
-        rows = slice(start, start + _STRIP_TOKENS)
+@torch.compiler.disable
+def _tracked_attention(
+    module: AttentionModule, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **kwargs: Any
+) -> tuple[Tensor, Tensor | None]:
+    layer = module.config
+    if layer.proving:
+        queries, keys = (t[:1, :, :: -(-t.shape[2] // _PROOF_TOKENS)].float() for t in (query, key))
         with torch.autocast(query.device.type, enabled=False):
-            logits = (grouped[..., rows, :].float() @ keys).flatten(1, 2)
-        if mask is not None and mask.dim() == 4:
-            part = mask[..., rows, : len(columns)] if mask.shape[2] > 1 else mask[..., : len(columns)]
-            allowed = part if part.dtype == torch.bool else part > torch.finfo(part.dtype).min / 2
-        else:
-            allowed = _implied_mask(module, columns[len(columns) - query.shape[2] :][rows], columns, mask, options)
-        largest = torch.maximum(largest, logits.masked_fill_(~allowed, -torch.inf).amax((0, 2, 3)) * scale)
-    return largest
-
-
-def _implied_mask(
-    module: AttentionModule, rows: Tensor, columns: Tensor, padding: Tensor | None, options: dict[str, Any]
-) -> Tensor:
-    """The pairs that SDPA allows without a mask, or flash attention given its padding, window and documents."""
-    distance = (rows[:, None] - columns)[None, None]
-    allowed = (distance >= 0) | (not module.is_causal)
-    if window := options.get("sliding_window"):
-        allowed = allowed & (distance.abs() < window)
-    if padding is not None:
-        return allowed & padding.bool()[:, None, None, :] & padding.bool()[:, None, rows, None]
-    if "flash" not in str(module.config.untracked._attn_implementation):
-        return allowed
-    if (cu_seqlens := options.get("cu_seq_lens_q")) is not None:
-        document = torch.bucketize(columns, cu_seqlens, right=True)
-    elif (positions := options.get("position_ids")) is not None and positions.shape == (1, len(columns)):
-        document = (positions[0] == positions.min()).cumsum(0)
-    else:
-        return allowed
-    return allowed & (document[rows, None] == document)
+            raise _Stopped((queries @ keys.repeat_interleave(query.shape[1] // key.shape[1], 1).mT)[0].flatten(1))
+    module.config = layer.untracked  # the flash functions read the implementation's name from it
+    try:
+        name = module.config._attn_implementation or "eager"
+        attend = ALL_ATTENTION_FUNCTIONS.get_interface(name, layer.eager_attention)
+        if not (module.training and torch.is_grad_enabled()):
+            return attend(module, query, key, value, attention_mask, **kwargs)
+        with KernelBounds() if name in ("eager", "sdpa") else contextlib.nullcontext() as seen:
+            result = attend(module, query, key, value, attention_mask, **kwargs)
+    finally:
+        module.config = layer
+    causal = getattr(module, "is_causal", True) if kwargs.get("is_causal") is None else kwargs["is_causal"]
+    layer.exact_above = max(layer.exact_above, threshold := layer.tau())
+    with _disable_current_modes():
+        found = max_logits(AttentionCall(query, key, attention_mask, kwargs, causal, "flash" in name), threshold, seen)
+        if layer.max_logits is None:
+            layer.max_logits = found.new_full((layer.targets.heads or 1,), -torch.inf)
+        by_head = layer.targets.ways and layer.targets.heads % len(found) == 0
+        first, found = (layer.targets.first_head(len(found)), found) if by_head else (0, found.max()[None])
+        layer.max_logits[first : first + len(found)].clamp_(min=found)
+    return result

@@ -12,8 +12,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from yunmo_megatron.optim import chain
 from yunmo_megatron.optim.coefficients import Quintic, schedule
-from yunmo_megatron.optim.operations import frobenius_norm, reciprocal, scale_and_add, symmetric_product, working_dtype
+from yunmo_megatron.optim.operations import frobenius_norm, reciprocal, run_chain, scale_and_add, working_dtype
 
 _GRAM_FROM_ASPECT = 1.25
 
@@ -61,10 +62,15 @@ def _all_but_the_last_product(
     multiplier = None
     for quintics_of_round in rounds(quintics, group is not None or uses_gram_form(*x.shape[1:])):
         x = x if multiplier is None else multiplier @ x
-        gram = symmetric_product(x, x)
-        if group is not None:
-            dist.all_reduce(gram, group=group)
-        multiplier = _multiplier(gram, quintics_of_round)
+        products = chain.multiplier(tuple(quintics_of_round))
+        slots = x.new_empty(max(product.out for product in products) + 1, len(x), x.shape[1], x.shape[1])
+        if group is None:
+            run_chain(x, slots, (chain.GRAM, *products))
+        else:
+            run_chain(x, slots, (chain.GRAM,))
+            dist.all_reduce(slots[chain.GRAM.out], group=group)
+            run_chain(x, slots, products)
+        multiplier = slots[products[-1].out]
     assert multiplier is not None
     return multiplier, x
 
@@ -78,23 +84,3 @@ def rounds[T](steps: Sequence[T], gram_form: bool) -> list[Sequence[T]]:
     if not gram_form:
         return [[step] for step in steps]
     return [steps[:2], *(steps[start : start + 3] for start in range(2, len(steps), 3))]
-
-
-def _multiplier(gram: Tensor, quintics: Sequence[Quintic]) -> Tensor:
-    """The product of the steps' P. All matrices here are polynomials in `gram`, so all products are symmetric."""
-    if len(quintics) == 1:
-        a, b, c = quintics[0]
-        return symmetric_product(gram, gram, gram, alpha=c, beta=b, diagonal=a)
-    product = None
-    for index, (a, b, c) in enumerate(quintics):
-        rest = symmetric_product(gram, gram, gram, alpha=c, beta=b)
-        if product is None:
-            product = rest.clone()
-            product.diagonal(dim1=1, dim2=2).add_(a)
-        else:
-            product = symmetric_product(product, rest, product, beta=a)
-        if index + 1 < len(quintics):
-            half = symmetric_product(gram, rest, gram, beta=a)
-            gram = symmetric_product(rest, half, half, beta=a)
-    assert product is not None
-    return product

@@ -16,14 +16,20 @@ _compiled: dict[tuple[Any, ...], Any] = {}
 
 
 def symmetric_product(
-    left: Tensor, right: Tensor, addend: Tensor | None, alpha: float, beta: float, diagonal: float
+    left: Tensor,
+    right: Tensor,
+    addend: Tensor | None,
+    alpha: float,
+    beta: float,
+    diagonal: float,
+    out: Tensor | None = None,
 ) -> Tensor:
     """`alpha * left @ right.mT + beta * addend + diagonal * I` for contiguous `[batch, n, k]`, in half the work.
 
     Only tiles on and below the diagonal are computed; each is stored in its own place and its mirror image.
     """
     batch, size, depth = left.shape
-    out = left.new_empty(batch, size, size)
+    out = left.new_empty(batch, size, size) if out is None else out
     tiles = _lower_tiles(-(-size // TILE), left.device)
     arguments = (
         *(_describe(left, DEPTH), _describe(right, DEPTH), _describe(addend, TILE), _describe(out, TILE)),

@@ -28,6 +28,14 @@ class Part:
         """This part of `stored`, as a view `[blocks, rows, columns]`. `stored` is the weight, or shaped like it."""
         return stored.view(self.blocks, -1, stored.shape[-1])[:, self.rows]
 
+    def runs(self, shape: Sequence[int]) -> tuple[int, int, int] | None:
+        """Its rows in a weight of this `shape`: the first, the length of each run, and the distance between runs."""
+        rows = range(step := shape[0] // self.blocks)[self.rows]
+        return (rows.start, len(rows), step) if len(shape) == 2 else None
+
+    def put(self, stored: Tensor, piece: Tensor) -> None:
+        """Nothing: `piece`, from `of(stored)`, is a view. A `Piece` may have to copy it back."""
+
 
 def weight_parts(
     shape: Sequence[int],

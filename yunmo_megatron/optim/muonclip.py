@@ -10,20 +10,25 @@ The factor on NS(M) gives it the typical RMS of an AdamW update, so one learning
 
 import functools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.optim.adamw import adamw
+from torch.distributed.tensor import DTensor
 
+from yunmo_megatron.optim.adamw import adamw_step
 from yunmo_megatron.optim.coefficients import schedule
-from yunmo_megatron.optim.layout import Part, weight_parts
+from yunmo_megatron.optim.compensated import in_fp32, needs_compensation
+from yunmo_megatron.optim.dtensors import local, local_gradient, sharded_pieces
+from yunmo_megatron.optim.layout import Part
+from yunmo_megatron.optim.matrices import Matrices, Piece, pieces
 from yunmo_megatron.optim.operations import scale_and_add
 from yunmo_megatron.optim.plan import BUCKET_ELEMENTS, Matrix, plan_matrices
 from yunmo_megatron.optim.qk_clip import clip_factors
 from yunmo_megatron.optim.sharded import ShardedNewtonSchulz
+from yunmo_megatron.optim.whole import Tensors, WholeMatrices
 
 _cached_plan = functools.lru_cache(maxsize=16)(plan_matrices)
 
@@ -31,14 +36,24 @@ _cached_plan = functools.lru_cache(maxsize=16)(plan_matrices)
 class WeightLayout(NamedTuple):
     """The logical matrices in one stored weight, and the ranks over which they are sharded."""
 
-    parts: list[Part]
-    """From `weight_parts`."""
+    parts: Sequence[Part | Piece]
+    """From `weight_parts` or `pieces`."""
     group: dist.ProcessGroup | None = None
     """The ranks that hold the other shards of these matrices, or replicas of them. None means this rank alone."""
 
 
 Layout = WeightLayout
 """An alias, for programs that import this name."""
+
+
+class _Layouts(dict[Tensor, WeightLayout]):
+    """Finds a layout when first needed, since a trainer may shard the weights after building the optimizer."""
+
+    def __init__(self, find: Callable[[Tensor], WeightLayout]) -> None:
+        self.find = find
+
+    def __missing__(self, param: Tensor) -> WeightLayout:
+        return self.setdefault(param, self.find(param))
 
 
 class HeadClipper(Protocol):
@@ -57,7 +72,8 @@ class MuonClip(torch.optim.Optimizer):
       True also treats a 3-D parameter as a stack of matrices. Vectors always use AdamW.
     - `is_qk`: True scales the group's weights by `sqrt(tau / max_logits)` when `step` gets a logit above tau.
 
-    For a Hugging Face model, `muonclip_for_model` builds the groups and clips each head separately.
+    Parameters may be `DTensor`s, as under FSDP2. 16-bit parameters are updated by a compensated sum.
+    For a whole model, `muonclip_for_model` builds the groups, splits fused weights and clips each head separately.
 
     Args:
         params: Parameters, or parameter groups.
@@ -72,6 +88,8 @@ class MuonClip(torch.optim.Optimizer):
         adamw_betas: AdamW's betas.
         adamw_eps: AdamW's epsilon.
         newton_schulz_coefficients: "keller" or "polar_express"; see `newton_schulz`.
+        per_head: Orthogonalize each head by itself, in the weights whose heads `matrices_of` knows.
+        replicas: The ranks that hold the same plain tensors and gradients, as under DDP. They then share the work.
     """
 
     def __init__(
@@ -89,6 +107,8 @@ class MuonClip(torch.optim.Optimizer):
         adamw_eps: float = 1e-8,
         *,
         newton_schulz_coefficients: str = "keller",
+        per_head: bool = False,
+        replicas: dist.ProcessGroup | None = None,
     ) -> None:
         defaults = {
             "lr": lr,
@@ -106,13 +126,15 @@ class MuonClip(torch.optim.Optimizer):
             "is_qk": False,
         }
         super().__init__(params, defaults)
-        self.layouts: dict[Tensor, WeightLayout] = {}
-        """The layouts of fused or sharded weights. Any other weight is taken to be whole on this rank."""
+        self.per_head, self.replicas = per_head, replicas
+        self.layouts: dict[Tensor, WeightLayout] = _Layouts(self._find_layout)
+        """Each weight's layout. Set an entry for a plain tensor that is a shard of a larger weight."""
         self.clipper: HeadClipper | None = None
         self.bucket_elements = BUCKET_ELEMENTS
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {key: vars(self)[key] for key in ("layouts", "clipper", "bucket_elements")}
+        kept = "layouts", "clipper", "bucket_elements", "per_head", "replicas"
+        return super().__getstate__() | {key: vars(self)[key] for key in kept}
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Check the hyperparameters of `param_group`, a dict as for any PyTorch optimizer, and add it."""
@@ -143,31 +165,51 @@ class MuonClip(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        batches: dict[tuple[Any, ...], list[tuple[Tensor, Part, dict[str, Any]]]] = {}
+        batches: dict[tuple[Any, ...], list[tuple[Tensor, Part | Piece, dict[str, Any]]]] = {}
         for group in self.param_groups:
             with_gradients = [param for param in group["params"] if param.grad is not None]
             if any(param.grad.is_sparse or param.is_complex() for param in with_gradients):
                 raise RuntimeError("MuonClip supports neither sparse gradients nor complex parameters")
-            self._adamw([param for param in with_gradients if not _takes_muon(param, group)], group)
-            for param in (param for param in with_gradients if _takes_muon(param, group)):
-                momentum = self.momentum_of(param)
-                torch.add(param.grad, momentum, alpha=group["momentum"], out=momentum)
-                layout = self.layout_of(param)
+            for param in filter(needs_compensation, with_gradients):
+                if "compensation" not in self.state[param]:
+                    self.state[param]["compensation"] = torch.zeros_like(param)
+            others = [param for param in with_gradients if not takes_muon(param, group)]
+            adamw_step(others, [self.state[param] for param in others], group)
+            matrices, whole = [param for param in with_gradients if takes_muon(param, group)], WholeMatrices()
+            for param in matrices:
+                momentum, layout = local(self.momentum_of(param)), self.layout_of(param)
+                compensation = self.state[param].get("compensation")
+                tensors = Tensors(
+                    local(param), local_gradient(param), momentum, None if compensation is None else local(compensation)
+                )
+                if (layout.group is None or layout.group.size() == 1) and whole.add(tensors, layout.parts):
+                    continue
+                torch.add(tensors.gradient, momentum, alpha=group["momentum"], out=momentum)
                 iteration = group["newton_schulz_coefficients"], group["newton_schulz_steps"]
                 batch = batches.setdefault((layout.group, param.device, param.dtype, *iteration), [])
                 batch += [(param, part, group) for part in layout.parts]
+            whole.step(group, self.bucket_elements)
+            torch.autograd.graph.increment_version(matrices)  # autograd cannot see a kernel's writes
         for (process_group, *_, coefficients, steps), batch in batches.items():
-            self._muon(batch, process_group, coefficients, steps)
+            if batch:
+                self._muon(batch, process_group, coefficients, steps)
         self._clip(max_logits)
         return loss
 
     def layout_of(self, param: Tensor) -> WeightLayout:
-        """The layout of `param`: its entry in `layouts`, or else one whole matrix, or a stack of them if it is 3-D."""
-        if param not in self.layouts:
-            rows, columns = param.shape[-2:]
-            stacked = param.numel() // (rows * columns)
-            return WeightLayout(weight_parts((stacked * rows, columns), sections=[rows] * stacked))
-        return self.layouts[param]
+        """The layout of `param`: its entry in `layouts`, or else what `matrices_of` and its sharding imply."""
+        return (
+            self.layouts[param] if param in self.layouts else self.layouts.setdefault(param, self._find_layout(param))
+        )
+
+    def matrices_of(self, param: Tensor) -> Matrices:
+        """The logical matrices in `param`: here one whole matrix, or a stack of them if it is 3-D."""
+        return Matrices()
+
+    def clip_threshold(self) -> float:
+        """The largest logit that `clipper` leaves alone: the first group's tau, or infinity if QK-Clip is off."""
+        first = self.param_groups[0]
+        return first["qk_clip_tau"] if first["qk_clip_enabled"] else math.inf
 
     def momentum_of(self, param: Tensor) -> Tensor:
         """Muon's momentum buffer for `param`, shaped like it. The first call creates it as zeros."""
@@ -175,26 +217,38 @@ class MuonClip(torch.optim.Optimizer):
             self.state[param]["momentum_buffer"] = torch.zeros_like(param)
         return self.state[param]["momentum_buffer"]
 
+    def _find_layout(self, param: Tensor) -> WeightLayout:
+        if isinstance(param, DTensor):
+            return WeightLayout(*sharded_pieces(param, self.matrices_of(param), self.per_head))
+        return WeightLayout(pieces(self.matrices_of(param), param.shape, per_head=self.per_head), self.replicas)
+
     def _muon(
         self,
-        batch: list[tuple[Tensor, Part, dict[str, Any]]],
+        batch: list[tuple[Tensor, Part | Piece, dict[str, Any]]],
         process_group: dist.ProcessGroup | None,
         coefficients: str,
         steps: int,
     ) -> None:
         def read(index: int) -> Tensor:
             param, part, group = batch[index]
-            momentum = part.of(self.momentum_of(param))
+            momentum = part.of(local(self.momentum_of(param)))
             if not group["nesterov"]:
                 return momentum
-            assert param.grad is not None
-            return part.of(param.grad).add(momentum, alpha=group["momentum"])
+            return part.of(local_gradient(param)).add(momentum, alpha=group["momentum"])
 
         def write(index: int, update: Tensor) -> None:
             param, part, group = batch[index]
             size = group["rms_scale_factor"] * math.sqrt(part.matrix.wide_shape[1])
-            lr, piece = float(group["lr"]), part.of(param)
-            scale_and_add(piece, update.unflatten(0, piece.shape[:2]), -lr * size, 1 - lr * group["weight_decay"])
+            lr, piece = float(group["lr"]), part.of(local(param))
+            change = update.unflatten(0, piece.shape[:2]), -lr * size, 1 - lr * group["weight_decay"]
+            if needs_compensation(param):
+                compensation = local(self.state[param]["compensation"])
+                with in_fp32(piece, rest := part.of(compensation)) as exact:
+                    scale_and_add(exact, *change)
+                part.put(compensation, rest)
+            else:
+                scale_and_add(piece, *change)
+            part.put(local(param), piece)
 
         matrices: tuple[Matrix, ...] = tuple(part.matrix for _, part, _ in batch)
         ShardedNewtonSchulz(
@@ -203,44 +257,15 @@ class MuonClip(torch.optim.Optimizer):
             group=process_group,
             quintics=schedule(coefficients, steps),
             bucket_elements=self.bucket_elements,
-            like=batch[0][0],
+            like=local(batch[0][0]),
             read=read,
             write=write,
         ).run()
-        torch.autograd.graph.increment_version(
-            [param for param, _, _ in batch]
-        )  # autograd cannot see a kernel's writes
-
-    def _adamw(self, params: list[Any], group: dict[str, Any]) -> None:
-        for param in params:
-            if "step" not in self.state[param]:
-                moments = {name: torch.zeros_like(param) for name in ("exp_avg", "exp_avg_sq")}
-                self.state[param].update(moments, step=torch.zeros(()))
-            self.state[param]["step"] = self.state[param]["step"].to(param.device)
-        if params:
-            means, squares, steps = ([self.state[p][key] for p in params] for key in ("exp_avg", "exp_avg_sq", "step"))
-            adamw(
-                params,
-                [param.grad for param in params],
-                means,
-                squares,
-                [],
-                steps,
-                fused=all(param.is_cuda for param in params) or None,
-                amsgrad=False,
-                beta1=group["adamw_betas"][0],
-                beta2=group["adamw_betas"][1],
-                lr=group["lr"],
-                weight_decay=group["weight_decay"],
-                eps=group["adamw_eps"],
-                maximize=False,
-            )
 
     def _clip(self, max_logits: float | Tensor | None) -> None:
         if max_logits is None:
-            first = self.param_groups[0]
             if self.clipper is not None:
-                self.clipper.clip(first["qk_clip_tau"] if first["qk_clip_enabled"] else math.inf)
+                self.clipper.clip(self.clip_threshold())
             return
         if self.clipper is not None:
             self.clipper.clip(math.inf)  # only resets the tracking: `max_logits` decides this step's clipping
@@ -248,10 +273,11 @@ class MuonClip(torch.optim.Optimizer):
         for group in self.param_groups:
             if group["is_qk"] and group["qk_clip_enabled"]:
                 for param in group["params"]:
-                    param.mul_(clip_factors(largest, group["qk_clip_tau"]).sqrt().to(param.device))
+                    local(param).mul_(clip_factors(largest, group["qk_clip_tau"]).sqrt().to(param.device))
 
 
-def _takes_muon(param: Tensor, group: dict[str, Any]) -> bool:
+def takes_muon(param: Tensor, group: dict[str, Any]) -> bool:
+    """Whether `param`, of the parameter group `group`, is updated by Muon and not by AdamW."""
     if group["apply_muon"] is None:
         return param.dim() == 2 and param.numel() > 0
     return bool(group["apply_muon"]) and param.dim() in (2, 3) and param.numel() > 0

@@ -1,9 +1,12 @@
-"""The two operations that Muon is made of, on Triton kernels where those apply and in plain PyTorch elsewhere."""
+"""The operations that Muon is made of, on kernels where those apply and in plain PyTorch elsewhere."""
 
 import functools
 
 import torch
 from torch import Tensor
+
+from yunmo_megatron import hopper
+from yunmo_megatron.optim.chain import Product, X
 
 _KERNEL_MIN_SIZE = 512
 """Below this the triangle is too few tiles to save anything."""
@@ -48,6 +51,7 @@ def symmetric_product(
     alpha: float = 1.0,
     beta: float = 0.0,
     diagonal: float = 0.0,
+    out: Tensor | None = None,
 ) -> Tensor:
     """`alpha * left @ right.mT + beta * addend + diagonal * I`, for batches where that is symmetric.
 
@@ -58,14 +62,29 @@ def symmetric_product(
     if fits and has_copy_engine(left.device):
         from yunmo_megatron.optim import kernels
 
-        return kernels.symmetric_product(left, right, addend, alpha, beta, diagonal)
-    out = left @ right.mT if addend is None else torch.baddbmm(addend, left, right.mT, alpha=alpha, beta=beta)
+        return kernels.symmetric_product(left, right, addend, alpha, beta, diagonal, out)
+    rough = left @ right.mT if addend is None else torch.baddbmm(addend, left, right.mT, alpha=alpha, beta=beta)
     if addend is None and alpha != 1:
-        out *= alpha
-    out = (out + out.mT).mul_(0.5)
+        rough *= alpha
+    out = torch.add(rough, rough.mT, out=out).mul_(0.5)
     if diagonal:
         out.diagonal(dim1=1, dim2=2).add_(diagonal)
     return out
+
+
+def run_chain(x: Tensor, slots: Tensor, products: tuple[Product, ...]) -> None:
+    """Run `products` in order, for each of the contiguous matrices `x`, `[batch, n, m]`, in `[slots, batch, n, n]`."""
+    fits = x.dtype == torch.float16 and x.shape[1] % 8 == x.shape[2] % 8 == 0
+    if fits and hopper.obstacle(x.device, torch.bfloat16) is None:
+        from yunmo_megatron.hopper.symmetric import symmetric_chain
+
+        symmetric_chain(x, slots, products)
+        return
+    for out, left, right, alpha, beta, diagonal in products:
+        first, second = (x if slot == X else slots[slot] for slot in (left, right))
+        symmetric_product(
+            first, second, first if beta else None, alpha=alpha, beta=beta, diagonal=diagonal, out=slots[out]
+        )
 
 
 def scale_and_add(out: Tensor, source: Tensor, factor: Tensor | float, keep: float = 0.0) -> None:

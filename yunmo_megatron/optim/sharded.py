@@ -86,11 +86,11 @@ class ShardedNewtonSchulz:
         """Start sending the shards to their owners. The returned function waits, and gives what each rank sent here."""
         rank = self._rank
         outgoing = [
-            [(i, self._shard_elements(i, rank)) for i in owned if self._sends(i, rank, owner)]
+            [(i, self._shard_elements(i, rank)) for i in owned if self.matrices[i].sends(rank, owner)]
             for owner, owned in enumerate(bucket)
         ]
         incoming = [
-            [(i, self._shard_elements(i, peer)) for i in bucket[rank] if self._sends(i, peer, rank)]
+            [(i, self._shard_elements(i, peer)) for i in bucket[rank] if self.matrices[i].sends(peer, rank)]
             for peer in range(len(bucket))
         ]
         sent, received = (_ExchangeBuffer(self._empty, contents, _ALIGNMENT) for contents in (outgoing, incoming))
@@ -116,13 +116,21 @@ class ShardedNewtonSchulz:
 
     def _send_back(self, bucket: Bucket, results: dict[int, Tensor]) -> Callable[[], None]:
         rank = self._rank
-        outgoing = [[(i, self._shard_elements(i, peer)) for i in bucket[rank]] for peer in range(len(bucket))]
         incoming = [[(i, self._shard_elements(i, rank)) for i in owned] for owned in bucket]
-        sent, received = (_ExchangeBuffer(self._empty, contents, 0) for contents in (outgoing, incoming))
-        for index, result in results.items():
-            for slots, place in zip(sent.slots, self._shard_views(index, self._as_stored(index, result)), strict=True):
-                scale_and_add(slots[index].view(1, *place.shape), place[None], 1.0)
-        wait = sent.exchange(received, self.group)
+        received = _ExchangeBuffer(self._empty, incoming, 0)
+        if all(self.matrices[i].replicated for owned in bucket for i in owned):  # one copy then serves every peer
+            for index, result in results.items():
+                whole = self._as_stored(index, result)[None]
+                scale_and_add(received.slots[rank][index].view(whole.shape), whole, 1.0)
+            wait = received.broadcast(self.group)
+        else:
+            outgoing = [[(i, self._shard_elements(i, peer)) for i in bucket[rank]] for peer in range(len(bucket))]
+            sent = _ExchangeBuffer(self._empty, outgoing, 0)
+            for index, result in results.items():
+                places = self._shard_views(index, self._as_stored(index, result))
+                for slots, place in zip(sent.slots, places, strict=True):
+                    scale_and_add(slots[index].view(1, *place.shape), place[None], 1.0)
+            wait = sent.exchange(received, self.group)
 
         def finish() -> None:
             for slots in wait():
@@ -140,15 +148,11 @@ class ShardedNewtonSchulz:
         rows, columns = self.matrices[index].piece(rank)
         return rows * columns
 
-    def _sends(self, index: int, rank: int, owner: int) -> bool:
-        """Whether `rank` sends its shard to `owner`. The owner of a replicated matrix needs only its local copy."""
-        return self._shard_elements(index, rank) > 0 and (self.matrices[index].split is not None or rank == owner)
-
     def _shard_views(self, index: int, whole: Tensor) -> Sequence[Tensor]:
         """Each rank's view into a gathered matrix. Rows are in rank order, which does not affect the result."""
         assert self.group is not None
-        matrix = self.matrices[index]
-        return [whole] * self.group.size() if matrix.split is None else whole.split(list(matrix.shares), matrix.split)
+        tiles = self.matrices[index].tiles(self.group.size())
+        return [whole[rows.start : rows.stop, columns.start : columns.stop] for rows, columns in tiles]
 
     def _same_shape_batches(self, indices: Sequence[int]) -> Iterator[tuple[tuple[int, int], list[int]]]:
         return ((shape, list(same)) for shape, same in groupby(indices, lambda i: self.matrices[i].wide_shape))
@@ -182,9 +186,15 @@ class _ExchangeBuffer:
         self, into: "_ExchangeBuffer", group: dist.ProcessGroup | None
     ) -> Callable[[], list[dict[int, Tensor]]]:
         work = dist.all_to_all_single(into.buffer, self.buffer, into.sizes, self.sizes, group, async_op=True)
+        return lambda: into._after([work])
 
-        def wait() -> list[dict[int, Tensor]]:
+    def broadcast(self, group: dist.ProcessGroup | None) -> Callable[[], list[dict[int, Tensor]]]:
+        """Start sending this rank's own slots to all others, and receiving theirs."""
+        filled = [(peer, space) for peer, space in enumerate(self.buffer.split(self.sizes)) if len(space)]
+        works = [dist.broadcast(space, group=group, group_src=peer, async_op=True) for peer, space in filled]
+        return lambda: self._after(works)
+
+    def _after(self, works: Sequence[dist.Work]) -> list[dict[int, Tensor]]:
+        for work in works:
             work.wait()
-            return into.slots
-
-        return wait
+        return self.slots

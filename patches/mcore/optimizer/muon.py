@@ -11,11 +11,13 @@ from megatron.core.tensor_parallel import VocabParallelEmbedding
 from megatron.core.transformer.moe.router import Router
 from megatron.core.transformer.moe.shared_experts import SharedExpertMLP
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 
 from yunmo_megatron import ConfigError, Settings
-from yunmo_megatron.model.layers import LAYER_KINDS
+from yunmo_megatron.model.layers import LAYER_KINDS, LayerKind
 from yunmo_megatron.optim import MuonClip
 from yunmo_megatron.optim.layout import weight_parts
+from yunmo_megatron.optim.matrices import Matrices, Section, pieces
 from yunmo_megatron.optim.muonclip import WeightLayout
 
 _MUON_OPTIONS = ("momentum", "nesterov", "newton_schulz_steps", "newton_schulz_coefficients", "rms_scale_factor")
@@ -47,7 +49,7 @@ def optimizer_entry(settings: Settings) -> EmergingOptimizerEntry:
     def arguments(
         config: OptimizerConfig, model_chunks: Sequence[nn.Module], groups: ProcessGroupCollection
     ) -> dict[str, Any]:
-        return {"settings": settings, "layouts": dict(_layouts(model_chunks, groups))}
+        return {"settings": settings, "layouts": dict(_layouts(model_chunks, groups, settings.options["per_head"]))}
 
     def create_state(optimizer: MegatronMuon, config: OptimizerConfig | None = None) -> None:
         for group in optimizer.param_groups:
@@ -72,7 +74,7 @@ def mark_adamw_weights(model_chunks: Sequence[nn.Module]) -> None:
 
 
 def _layouts(
-    model_chunks: Sequence[nn.Module], groups: ProcessGroupCollection
+    model_chunks: Sequence[nn.Module], groups: ProcessGroupCollection, per_head: bool
 ) -> Iterator[tuple[Tensor, WeightLayout]]:
     for parent in (module for chunk in model_chunks for module in chunk.modules()):
         for name, child in parent.named_children():
@@ -85,17 +87,35 @@ def _layouts(
                 # `partition_dim` is set on replicated weights too; only the flag tells them apart.
                 split = weight.partition_dim if getattr(weight, "tensor_model_parallel", False) else None  # type: ignore[attr-defined]
                 sections = _sections(parent, name, len(weight))
+                heads = next(filter(None, (kind.muon_heads(parent, name) for kind in _kinds(parent))), None)
+                if per_head and heads:
+                    yield weight, _by_head(weight, sections or heads, heads, split is not None, group)
+                    continue
                 parts = weight_parts(
                     weight.shape, split=split, rank=group.rank(), ranks=group.size(), sections=sections
                 )
                 yield weight, WeightLayout(parts, group)
 
 
+def _by_head(
+    weight: Tensor, sections: Sequence[int], heads: Sequence[int], sharded: bool, group: ProcessGroup
+) -> WeightLayout:
+    """`sections` repeat down the rows of all ranks' shards, laid end to end."""
+    (rows, columns), ranks = weight.shape, range(group.size())
+    shards = [((range(rank * sharded * rows, (rank * sharded + 1) * rows),), (range(columns),)) for rank in ranks]
+    matrices = Matrices(*(Section("", size, head) for size, head in zip(sections, heads, strict=True)))
+    shape = shards[-1][0][0].stop, columns
+    return WeightLayout(pieces(matrices, shape, shards, group.rank(), per_head=True), group)
+
+
+def _kinds(module: nn.Module) -> list[LayerKind]:
+    classes = {base.__name__ for base in type(module).__mro__}
+    return [kind for kind in LAYER_KINDS.values() if classes.intersection(kind.classes)]
+
+
 def _sections(parent: nn.Module, name: str, rows: int) -> Sequence[int] | None:
     """The heights of the logical matrices that repeat down the rows of the weight of `parent`'s child `name`."""
-    classes = {base.__name__ for base in type(parent).__mro__}
-    kinds = (kind for kind in LAYER_KINDS.values() if classes.intersection(kind.classes))
-    sections = next(filter(None, (kind.muon_matrices(parent, name, rows) for kind in kinds)), None)
+    sections = next(filter(None, (kind.muon_matrices(parent, name, rows) for kind in _kinds(parent))), None)
     if sections and name == "linear_fc1" and getattr(parent.config, "moe_mlp_glu_interleave_size", None):
         raise ConfigError("Patch 'muonclip' cannot tell gate from up in interleaved weights. Drop the interleaving.")
     return sections

@@ -1,0 +1,73 @@
+"""Muon's step on a GPU for matrices that are whole on this rank, with a few launches for each batch of one shape.
+
+A model with experts has hundreds of small matrices. Launches for each of them would take longer than the arithmetic.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from yunmo_megatron.optim.coefficients import schedule
+from yunmo_megatron.optim.iteration import iterate
+from yunmo_megatron.optim.layout import Part
+from yunmo_megatron.optim.matrices import Piece
+from yunmo_megatron.optim.operations import reciprocal, working_dtype
+
+_DEVICES = ("cuda",)
+
+
+class Tensors(NamedTuple):
+    """A weight and all that its step touches, as plain tensors of one shape."""
+
+    weight: Tensor
+    gradient: Tensor
+    momentum: Tensor
+    compensation: Tensor | None
+
+
+class WholeMatrices:
+    """Collects the matrices of one parameter group, and then updates their momenta and weights."""
+
+    def __init__(self) -> None:
+        self._batches: dict[tuple[int, int, torch.dtype, torch.device], list[tuple[int, ...]]] = {}
+
+    def add(self, tensors: Tensors, parts: Sequence[Part | Piece]) -> bool:
+        """Take a weight's matrices, if the kernels can read them 16 bytes at a time. Returns whether it did."""
+        dtype, device, shape = tensors.weight.dtype, tensors.weight.device, tensors.weight.shape
+        if device.type not in _DEVICES or dtype == torch.float64:
+            return False
+        addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+        runs = [found for part in parts if (found := part.runs(shape)) and found[1]]
+        if (
+            any(own is not None and (own.dtype != dtype or not own.is_contiguous()) for own in tensors)
+            or any(address % 16 for address in addresses)
+            or any(part.matrix.rows % 8 or part.matrix.columns % 8 for part in parts)
+            or len(runs) < len(parts)
+        ):
+            return False
+        for part, rows in zip(parts, runs, strict=True):
+            entry = *addresses, *rows, int(part.matrix.rows > part.matrix.columns)
+            self._batches.setdefault((*part.matrix.wide_shape, dtype, device), []).append(entry)
+        return True
+
+    def step(self, group: dict[str, Any], bucket_elements: int) -> None:
+        """Update by `group`'s hyperparameters, `bucket_elements` entries at a time."""
+        # The largest matrices go first: the host then gets ahead of the GPU.
+        for (short, long, dtype, device), entries in sorted(self._batches.items(), key=lambda item: -item[0][0]):
+            table = torch.tensor(entries, device="cpu", pin_memory=device.type == "cuda").to(device, non_blocking=True)
+            buckets = -(-len(entries) // max(1, bucket_elements // (short * long)))
+            for bucket in table.tensor_split(buckets):
+                _step(bucket, short, long, torch.empty(0, dtype=dtype, device=device), group)
+
+
+def _step(table: Tensor, short: int, long: int, like: Tensor, group: dict[str, Any]) -> None:
+    from yunmo_megatron.optim import whole_kernels as kernels
+
+    x, lr = like.new_empty(len(table), short, long, dtype=working_dtype(like)), float(group["lr"])
+    norms = kernels.add_gradients(table, like, x.shape, group["momentum"], group["nesterov"])
+    kernels.normalize(table, like, x, reciprocal(norms), group["momentum"], group["nesterov"])
+    x = iterate(x, schedule(group["newton_schulz_coefficients"], group["newton_schulz_steps"]))
+    kernels.update(table, like, x, -lr * group["rms_scale_factor"] * math.sqrt(long), 1 - lr * group["weight_decay"])
