@@ -1,16 +1,15 @@
 """Run our KDA kernels under Triton's interpreter: `TRITON_INTERPRET=1 python -m tests.kda.interpreting`."""
 
+import tests.kernels.gluon_interpreter  # noqa: F401
 from tests.kda import kernel_cases as cases
 from tests.kda.kernel_cases import Problem
 from tests.kernels.interpreter import mend_the_interpreter
-from yunmo_megatron.kda.chunks import operator, passes, plan
+from yunmo_megatron.kda.chunks import operator, plan
 
 
 def main():
     mend_the_interpreter()
-    operator._multiprocessors, plan.SHORTEST_PIECE = lambda device: 132, 1  # so that short documents are cut
-    for settings in (passes.WITHIN, passes.DECAYED, passes.GRADIENTS):
-        settings["BLOCK"] = 64  # fewer rounds of Python
+    operator._multiprocessors, plan.SHORTEST_PIECE = lambda device: 6, 1  # so that short documents are cut
     cases.check_convolution("cpu", [1, 2, 65, 3, 130, 64], 24)
     cases.check_gated_norm("cpu", 300, 128)
     for decay in ("near 0", "near -20", "0 to -60"):

@@ -15,7 +15,7 @@ import triton.language as tl
 CHUNK = tl.constexpr(64)
 TOP_LEVEL = tl.constexpr(5)
 """At level n a block has `2 << n` tokens."""
-_RANGE = tl.constexpr(60.0)
+RANGE = tl.constexpr(60.0)
 """Factors lie within 2 to this power and its inverse, which leaves half of bf16's exponents to what they multiply."""
 _LOG2_E = tl.constexpr(1.4426950408889634)
 _FLOOR, _SHIFT = tl.constexpr(-128.0), tl.constexpr(256.0)
@@ -38,19 +38,19 @@ def sigmoid_of(x: tl.tensor) -> tl.tensor:
 def log_decay(
     raw: tl.tensor, bias: tl.tensor, rate: tl.tensor, bound: tl.tensor, GATE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The log decay for `raw`, `[tokens, channels]`, and its derivative. `GATE` is "softplus", "bounded" or None."""
+    """The log decay for `raw`, and its derivative. `GATE` is "softplus", "bounded" or None."""
     z = raw.to(tl.float32)
     if GATE is None:
-        g, slope = z, tl.full(z.shape, 1.0, tl.float32)
+        g, slope = z, 1.0
     elif GATE == "softplus":
-        z += bias[None, :]
+        z += bias
         t = tl.exp2(-_LOG2_E * tl.abs(z))
         # log(1 + t) within 2e-6 of its own size, however small t is.
         tail = -0.23543682 + t * (0.1497214 + t * (-0.066695065 + t * 0.01420518))
         g = -rate * (tl.maximum(z, 0.0) + t * (1.0 + t * (-0.49989551 + t * (0.33124881 + t * tail))))
         slope = -rate * tl.where(z > 0, 1.0, t) * _inverse(1.0 + t)
     else:
-        z = rate * (z + bias[None, :])
+        z = rate * (z + bias)
         t = tl.exp2(-_LOG2_E * tl.abs(z))
         larger = _inverse(1.0 + t)
         g, slope = bound * tl.where(z > 0, 1.0, t) * larger, bound * rate * t * larger * larger
@@ -59,34 +59,42 @@ def log_decay(
 
 @triton.jit
 def summable(g: tl.tensor) -> tl.tensor:
-    """The log decay in the form that `since` takes."""
+    """The log decay in the form that a product with `signs` sums."""
     return (g * (_LOG2_E * _SHIFT)).to(tl.float16)
 
 
 @triton.jit
-def since(token: tl.tensor, g: tl.tensor) -> tl.tensor:
-    """`G_i - G_token` to the base 2, for each token i; `token` is one index, or one for each i, `[CHUNK, 1]`.
+def signs(i: tl.tensor, term: tl.tensor, token: tl.tensor) -> tl.tensor:
+    """The factor of token `term`'s `summable` decay in `G_i - G_token`, to the base 2.
 
     Only the terms between the two tokens are summed, so a strong decay elsewhere in the chunk costs no precision.
     """
-    i, j = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
-    signs = tl.where(j <= i, 1 / _SHIFT, 0.0) - tl.where(j <= token, 1 / _SHIFT, 0.0)
-    return tl.dot(signs.to(tl.float16), g)
+    inside = _between(term, tl.minimum(i, token) + 1, tl.maximum(i, token) + 1)
+    return tl.where(inside, tl.where(i > token, 1 / _SHIFT, -1 / _SHIFT), 0.0).to(tl.float16)
 
 
 @triton.jit
-def factors(level: tl.tensor, g: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """Each token's factor as the later and as the earlier of a pair; the pairs served; and the next level, or -1."""
-    i, j = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
-    half = 1 << level
-    exponent = since((i & -(2 * half)) + half - 1, g)
-    last = tl.max(tl.abs(exponent)) <= _RANGE
-    served = (i > j) & ((i ^ j) < 2 * half) & ((i ^ j) >= tl.where(last, 1, half))
-    later, earlier = tl.exp2(tl.minimum(exponent, _RANGE)), tl.exp2(tl.minimum(-exponent, _RANGE))
-    return later, earlier, served, tl.where(last, -1, level - 1)
+def factor(exponent: tl.tensor) -> tl.tensor:
+    """A token's factor as the later of a pair; as the earlier, it is the reciprocal.
+
+    One above the range belongs to no pair that is served. One below it is lost in fp32 beside the token's own term.
+    """
+    return tl.exp2(tl.minimum(tl.maximum(exponent, -RANGE), RANGE))
 
 
 @triton.jit
-def inverse_length(x: tl.tensor) -> tl.tensor:
-    """What makes each row of `x` a unit vector, as FLA's L2 norm has it."""
-    return tl.rsqrt(tl.sum(x * x, 1) + 1e-6)
+def middle(i: tl.tensor, level: tl.tensor) -> tl.tensor:
+    """The last token in the first half of the block that holds token i."""
+    return (i & -(2 << level)) + (1 << level) - 1
+
+
+@triton.jit
+def served(i: tl.tensor, j: tl.tensor, level: tl.tensor, last: tl.tensor) -> tl.tensor:
+    """Whether this level's product is the one that counts for a later token i and an earlier token j."""
+    return _between(j, i & -(2 << level), tl.where(last, i, i & -(1 << level)))
+
+
+@triton.jit
+def _between(x: tl.tensor, first: tl.tensor, end: tl.tensor) -> tl.tensor:
+    """`first <= x < end`, with one comparison."""
+    return (x - first).to(tl.uint32) < (end - first).to(tl.uint32)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import FunctionCtx, once_differentiable
 
+from yunmo_megatron.hopper.shared import packed
 from yunmo_megatron.kda.arguments import Call, checked_bounds, end_to_end
 from yunmo_megatron.kda.chunks import passes
 from yunmo_megatron.kda.chunks.passes import Inputs, Kept, Rule
@@ -37,7 +38,7 @@ def delta_rule_gradients(
         inputs, rule = _lower(call)
         usable = [x if x is not None and x.is_contiguous() else None for x in into]
         usable[4] = None if call.use_beta_sigmoid_in_kernel else usable[4]
-        dout, dfinal = dout.flatten(0, 1).contiguous(), _value_first(dfinal, call)
+        dout, dfinal = packed(dout.flatten(0, 1)), _value_first(dfinal, call)
         *found, dinitial, dA_log, ddt_bias = passes.backward(inputs, rule, None, dout, dfinal, usable)
         found = [
             x if x is given else cast(Tensor, x).unflatten(0, call.q.shape[:2])
@@ -56,17 +57,18 @@ def _lower(call: Call) -> tuple[Inputs, Rule]:
     A_log, dt_bias = (x.contiguous() if gated and x is not None else None for x in (call.A_log, call.dt_bias))
     q, k, v, g = map(_rows, (call.q, call.k, call.v, call.g))
     inputs = Inputs(q, k, v, g, beta.flatten(0, 1).contiguous(), _value_first(call.initial_state, call), A_log, dt_bias)
-    lanes = _multiprocessors(q.device) // (heads * v.shape[2] // VALUES.value)
+    multiprocessors = _multiprocessors(q.device)
+    lanes = multiprocessors // (heads * v.shape[2] // VALUES.value)
     plan = plan_chunks(end_to_end(bounds, batch), lanes, q.device)
     gate = ("softplus" if call.lower_bound is None else "bounded") if gated else None
-    return inputs, Rule(
-        plan, float(width**-0.5 if call.scale is None else call.scale), gate, float(call.lower_bound or 0)
-    )
+    scale = float(width**-0.5 if call.scale is None else call.scale)
+    return inputs, Rule(plan, scale, gate, float(call.lower_bound or 0), multiprocessors)
 
 
 def _rows(x: Tensor) -> Tensor:
     rows = x.flatten(0, 1)
-    return rows if rows.stride()[1:] == (rows.shape[2], 1) else rows.contiguous()
+    in_place = rows.stride()[1:] == (rows.shape[2], 1) and rows.stride(0) % 8 == rows.data_ptr() % 16 == 0
+    return rows if in_place else rows.clone(memory_format=torch.contiguous_format)
 
 
 def _value_first(state: Tensor | None, call: Call) -> Tensor | None:
@@ -105,6 +107,6 @@ class _DeltaRule(torch.autograd.Function):
     def backward(ctx: _Context, dout: Tensor | None, dfinal: Tensor | None) -> tuple[Tensor | None, ...]:
         saved = ctx.saved_tensors
         kept, inputs = Kept(*saved[:4]), Inputs(*saved[4:])
-        dout = inputs.v.new_zeros(inputs.v.shape) if dout is None else dout.contiguous()
+        dout = inputs.v.new_zeros(inputs.v.shape) if dout is None else packed(dout)
         dfinal = None if dfinal is None else dfinal.contiguous()
         return None, None, *passes.backward(inputs, ctx.rule, kept, dout, dfinal, [None] * 5)

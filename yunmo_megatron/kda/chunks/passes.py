@@ -5,14 +5,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from yunmo_megatron.hopper.shared import tiles_of
 from yunmo_megatron.kda.chunks.gradients import kda_input_gradients
 from yunmo_megatron.kda.chunks.plan import CHUNK_TOKENS, Plan
 from yunmo_megatron.kda.chunks.scans import VALUES, kda_join_cuts, kda_scan, kda_scan_to_cuts
-from yunmo_megatron.kda.chunks.within import kda_within_chunks
+from yunmo_megatron.kda.chunks.within import BLOCK, kda_within_chunks
 
-WITHIN: dict[str, Any] = {"BLOCK": 32, "num_warps": 4, "num_stages": 1}
-DECAYED: dict[str, Any] = {"BLOCK": 32, "num_warps": 4, "num_stages": 1}
-GRADIENTS: dict[str, Any] = {"BLOCK": 32, "num_warps": 4, "num_stages": 1}
+WITHIN: dict[str, Any] = {"num_warps": 4, "maxnreg": 168}
 SCAN: dict[str, Any] = {"STAGES": 3, "num_warps": 4}
 _JOIN_ROWS = 16
 
@@ -42,16 +41,18 @@ class Rule(NamedTuple):
     gate: str | None
     """How `g` becomes the log decay: "softplus", "bounded", or None if it is that already."""
     bound: float
+    multiprocessors: int
 
 
 class Prepared(NamedTuple):
     """What the scans read for each chunk and head."""
 
     decayed: Tensor
-    """`[3, 64, dk]`: queries and keys decayed from the chunk's start, and keys decayed to its end."""
+    """`[3, 64, dk]`: queries and keys decayed from the chunk's start, and keys decayed to its end. The last keep
+    their lengths, which saves a rounding: an update is divided by its key's length instead."""
     vectors: Tensor
-    """fp32 `[dk + 4 * 64]`: the decay over the whole chunk; then for each token its beta, the inverse lengths of its
-    query and key, and room for the gradient of their product."""
+    """fp32 `[dk + 4 * 64]`: the decay over the whole chunk; then for each token its beta over its key's length, and
+    the inverse lengths of its query and key; then the last level that the decay needs."""
     pairs: Tensor
     """`[2, 64, 64]`: how much of each update a later query reads, and how much of it a later error loses."""
 
@@ -103,10 +104,12 @@ def backward(
 
     gradients = [x.new_empty(x.shape) if given is None else given for x, given in zip(inputs[:5], into, strict=True)]
     dgate = vectors.new_empty(len(plan.chunks), heads, 2, width)
-    kda_input_gradients[(len(plan.chunks) * heads,)](
-        q, k, g, A_log, dt_bias, vectors, dout, errors, dupdates, states, dstates, *gradients, dgate, plan.chunks,
-        rule.scale, rule.bound, q.stride(0), k.stride(0), g.stride(0), heads,
-        K=width, V=values, GATE=rule.gate, **GRADIENTS,
+    tiles = len(plan.chunks) * heads
+    kda_input_gradients[(min(tiles, rule.multiprocessors),)](
+        *(tiles_of(x.flatten(1), [CHUNK_TOKENS, x.shape[2]]) for x in (q, k, g, dout, errors, dupdates)),
+        *(tiles_of(x.view(-1, width), [values, width]) for x in (states, dstates)),
+        tiles_of(vectors.view(-1), [CHUNK_TOKENS]), vectors, A_log, dt_bias, *gradients, dgate, plan.chunks,
+        rule.scale, rule.bound, heads, tiles, K=width, V=values, GATE=rule.gate, num_warps=width // 16,
     )  # fmt: skip
     dbias, drate = dgate.sum(0).unbind(1)
     dA_log = None if A_log is None else drate.sum(1).view_as(A_log).to(A_log.dtype)
@@ -122,9 +125,8 @@ def _prepare(inputs: Inputs, rule: Rule, kept: Kept | None) -> Prepared:
         kept.pairs if kept else q.new_empty(chunks, heads, 2, CHUNK_TOKENS, CHUNK_TOKENS),
     )
     kda_within_chunks[(chunks * heads,)](
-        q, k, g, beta, A_log, dt_bias, *prepared, rule.plan.chunks, rule.scale, rule.bound,
-        q.stride(0), k.stride(0), g.stride(0), heads,
-        K=width, GATE=rule.gate, FIRST=not kept, **(DECAYED if kept else WITHIN),
+        *(tiles_of(x.flatten(1), [CHUNK_TOKENS, BLOCK.value]) for x in (q, k, g)), beta, A_log, dt_bias, *prepared,
+        rule.plan.chunks, rule.scale, rule.bound, heads, K=width, GATE=rule.gate, FIRST=not kept, **WITHIN,
     )  # fmt: skip
     return prepared
 
