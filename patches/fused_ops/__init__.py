@@ -5,7 +5,7 @@ from typing import Any
 from yunmo_megatron import Option, Patch, Settings
 from yunmo_patches import COMPLETE_CONFIG, FLA, LIGER, MEGATRON, MODEL
 from yunmo_patches.checks.memory import estimate_kernels
-from yunmo_patches.fused_ops import experts, kda, norm, optimizer, rotary, start_up, swiglu, weight_gradients
+from yunmo_patches.fused_ops import experts, kda, mla, norm, optimizer, rotary, start_up, swiglu, weight_gradients
 
 patch = Patch(
     "fused-ops",
@@ -23,7 +23,8 @@ patch = Patch(
     },
 )
 patch.estimate(estimate_kernels)
-patch.include(*(part.changes for part in (start_up, weight_gradients, norm, rotary, swiglu, experts, kda, optimizer)))
+_PARTS = start_up, weight_gradients, norm, rotary, swiglu, experts, mla, kda, optimizer
+patch.include(*(part.changes for part in _PARTS))
 
 
 @patch.before(COMPLETE_CONFIG, "self", proof=False)
