@@ -28,8 +28,8 @@ patch = Patch(
     options={
         "segment_tokens": Option(
             0,
-            "Packed attention layers take whole documents, up to this many tokens at a time, and replay them in "
-            "the backward pass; 0 takes all at once",
+            "Attention layers take up to this many tokens at a time, and replay them in the backward pass; 0 takes "
+            "all at once",
             minimum=0,
         ),
         "own_kernels": Option(True, "On Hopper, heads of 64 run on our kernels; false keeps cuDNN's"),
@@ -68,9 +68,11 @@ def share_segments_with_checkpoints(settings: Settings) -> Iterator[None]:
 def attention_segments(
     original: Callable[..., Any], settings: Settings, self: Attention, hidden_states: Tensor, *args: Any, **kwargs: Any
 ) -> Any:
-    if not settings.options["segment_tokens"] or kwargs.get("packed_seq_params") is None:
+    if not settings.options["segment_tokens"]:
         return original(self, hidden_states, *args, **kwargs)
-    from yunmo_patches.mcore.attention.segments import attend_by_segments
+    from yunmo_patches.mcore.attention.segments import attend_by_segments, why_documents_stay_whole
 
+    reason = why_documents_stay_whole(self)
+    settings.note(f"documents are not split ({reason})" if reason else "long documents by segments")
     settings.mark_fired("attention_segments")
     return attend_by_segments(original, self, hidden_states, settings.options["segment_tokens"], args, kwargs)

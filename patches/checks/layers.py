@@ -77,5 +77,15 @@ def attention_problems(run: Run, options: Options) -> Iterator[str]:
 
 def estimate_attention(stage: Stage, options: Options) -> None:
     stage.execution.stores_attention_logits = False
-    if stage.run.packing_flag and 0 < options["segment_tokens"] < stage.tokens:
-        stage.execution.mixer_segment_tokens |= dict.fromkeys("*+", int(options["segment_tokens"]))
+    run, segment = stage.run, int(options["segment_tokens"])
+    if run.packing_flag and 0 < segment < stage.tokens:
+        stage.execution.mixer_segment_tokens |= dict.fromkeys("*+", segment)
+    elif 0 < segment < run.args.seq_length and not run.backend.uses_te:
+        stage.execution.mixer_segment_tokens |= dict.fromkeys("*+", segment * run.args.micro_batch_size)
+        args, geometry = run.args, run.geometry
+        widths = {
+            "*": 2 * geometry.groups * geometry.head_width,
+            "+": geometry.heads * (args.qk_head_dim + args.qk_pos_emb_head_dim + args.v_head_dim),
+        }
+        earlier = (args.seq_length - segment) * args.micro_batch_size * max(widths.get(s, 0) for s in stage.layers)
+        stage.execution.extra_device_bytes += 2 * earlier * run.precision.element_bytes / run.mesh.tensor

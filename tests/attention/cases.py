@@ -9,6 +9,9 @@ import torch.distributed as dist
 from tests import oracles
 from tests.compare import assert_close, random_lengths, with_gradients
 from yunmo_megatron.attention import Documents, FusedAttention, MaxLogits, RingAttention, UlyssesAttention
+from yunmo_megatron.attention.block import Block
+from yunmo_megatron.attention.history import History
+from yunmo_megatron.memory.scan import Piece, serial_scan
 from yunmo_megatron.sequence import zigzag_shard
 
 FORMS = {"multi-head": (4, 4, 2, 2), "grouped": (8, 2, 2, 2), "mla": (4, 4, 3, 2)}
@@ -86,3 +89,20 @@ def check_spread(tokens, layouts, device="cpu", window=None):
                 assert_max_logits(seen.values, *whole[:2], lengths, 3.0, window)
                 count += 1
     return count
+
+
+def check_by_segments(form, tokens, segment, device="cpu", window=None):
+    q, k, v = inputs(form, tokens, 2, device)
+    seen, block = MaxLogits.empty(q.shape[2], 0.0, device), Block(scale=q.shape[3] ** -0.5, causal=True, window=window)
+
+    def by_segments(*tensors):
+        def step(rows, parts, carried, weights):
+            return [history.attend(range(tokens)[rows], *parts, block, seen)], ()
+
+        history, chunks = History(range(tokens)), [slice(at, at + segment) for at in range(0, tokens, segment)]
+        pieces = [Piece([rows] * 3, [rows], partial(step, rows), revisited=rows.stop < tokens) for rows in chunks]
+        return serial_scan(pieces, tensors, [], [(*q.shape[:3], v.shape[3])])[0]
+
+    expected = with_gradients(partial(oracles.attention, window=window), q.double(), k.double(), v.double())
+    assert_close(with_gradients(by_segments, q, k, v), expected, tolerance(device))
+    assert_max_logits(seen.values, q, k, None, 0.0, window)

@@ -27,6 +27,8 @@ ULYSSES = f"--patch ulysses {CP} 2"
             HYBRID, False, 1, f"{ENGINE} --set engine.cross_entropy_backend=pytorch --no-patch fused-ops", id="chunks"
         ),
         pytest.param(HYBRID, True, 1, f"{SERIAL} --set attention-init.segment_tokens=256", id="serial"),
+        pytest.param(HYBRID, False, 1, f"{SERIAL} --set attention-init.segment_tokens=128", id="long-document"),
+        pytest.param(f"{HYBRID} --set model.mla_rotary=true", False, 1, "", id="rotary-mla"),
         pytest.param(HYBRID, False, 2, f"{SERIAL} --overlap-grad-reduce", id="serial-dp2"),
         pytest.param(HYBRID, True, 2, f"{ULYSSES} {ENGINE}", id="cp2"),
         pytest.param(HYBRID, False, 4, f"{TP} 2 --sequence-parallel {PP} 2 {SERIAL}", id="tp2-pp2"),

@@ -14,8 +14,9 @@ from torch import Tensor, nn
 from torch.autograd.function import FunctionCtx, once_differentiable
 
 from yunmo_megatron.attention.block import Attended, Block, Kernel
-from yunmo_megatron.attention.fused import check_shapes, checked_window, kernel_for
+from yunmo_megatron.attention.fused import check_shapes, checked_window
 from yunmo_megatron.attention.max_logits import MaxLogits
+from yunmo_megatron.attention.merge import Merged
 from yunmo_megatron.attention.ring_plan import Tile, plan_tiles, plan_transfer
 from yunmo_megatron.sequence import Documents, zigzag_chunks
 
@@ -181,21 +182,11 @@ class _RingAttention(torch.autograd.Function):
     def forward(
         ctx: _RingContext, q: Tensor, k: Tensor, v: Tensor, ring: _Ring, max_logits: MaxLogits | None
     ) -> Tensor:
-        sum_dtype = torch.promote_types(q.dtype, torch.float32)
-        out = q.new_zeros((*q.shape[:3], v.shape[-1]), dtype=sum_dtype)
-        lse = q.new_full((q.shape[1], q.shape[2], len(q)), -torch.inf, dtype=sum_dtype)
-        ctx.ring, ctx.calls = ring, []
+        ctx.ring, merged = ring, Merged(q, v)
         for turn, key_ranges, keys, values in ring.turns(k, v):
             for rows, columns, block in ring.tiles(turn, key_ranges):
-                kernel = kernel_for(q[rows], keys[columns], values[columns], block)
-                part = kernel.forward(q[rows], keys[columns], values[columns], block)
-                if max_logits is not None:
-                    max_logits.observe(q[rows], keys[columns], part.lse, block)
-                merge_weight = torch.sigmoid(part.lse - lse[..., rows]).permute(2, 0, 1)[..., None]
-                out[rows].lerp_(part.out.to(sum_dtype), merge_weight)
-                lse[..., rows] = torch.logaddexp(lse[..., rows], part.lse)
-                ctx.calls.append((kernel, part.rng))
-        out = out.to(q.dtype)
+                merged.add(rows, keys[columns], values[columns], block, max_logits)
+        out, lse, ctx.calls = merged.result()
         ctx.save_for_backward(q, k, v, out, lse)
         return out
 

@@ -48,11 +48,11 @@ def plan_tiles(
                 tiles.append(Tile(queries, keys))
             elif start < keys.stop <= queries.start:
                 rows = range(queries.start, min(stop, queries.stop))
-                tiles += _within_window(rows, range(max(start, keys.start), keys.stop), window or documents.total)
+                tiles += within_window(rows, range(max(start, keys.start), keys.stop), window or documents.total)
     return tiles
 
 
-def _within_window(queries: range, keys: range, window: int) -> list[Tile]:
+def within_window(queries: range, keys: range, window: int) -> list[Tile]:
     """What the window leaves of a rectangle whose keys all come before its queries: an edge and two rectangles."""
     first_key, stop = max(keys.start, queries.start + 1 - window), min(queries.stop, keys.stop + window - 1)
     if first_key >= keys.stop:

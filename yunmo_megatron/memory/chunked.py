@@ -21,6 +21,7 @@ def chunked_forward(
     serial_backward: bool = True,
     forward: Callable[..., Tensor] | None = None,
     snapshot: Snapshot | None = None,
+    revisited: Sequence[slice] = (),
 ) -> Tensor:
     """`module(*inputs)`, computed one chunk of tokens at a time. The result must be shaped like `inputs[0]`.
 
@@ -36,6 +37,7 @@ def chunked_forward(
         forward: Called as `forward(chunk, *inputs)` in place of `module(*inputs)`, where `chunk` is the slice and
             the inputs are already sliced.
         snapshot: Records any random generators that the module uses besides PyTorch's default ones.
+        revisited: The chunks that are `Piece.revisited`.
     """
     first = inputs[0]
     assert first is not None
@@ -45,7 +47,7 @@ def chunked_forward(
         chunks = [slice(start, min(start + chunks, len(first))) for start in range(0, len(first) or 1, chunks)]
     run = forward or (lambda _, *parts: module(*parts))
     if serial_backward or not torch.is_grad_enabled():
-        return recurrent_forward(module, inputs, chunks, lambda chunk, _, *parts: (run(chunk, *parts), ()), snapshot)
+        return recurrent_forward(module, inputs, chunks, lambda at, _, *xs: (run(at, *xs), ()), snapshot, revisited)
     caller = _Caller(module, run)
     accumulators = [WeightGradient(weight) for weight in caller.trained.values()]
     links = [_DeliverGradient.apply(accumulator.weight, accumulator) for accumulator in accumulators]
@@ -69,6 +71,7 @@ def recurrent_forward(
     chunks: Sequence[slice],
     forward: Callable[..., tuple[Tensor, Tensors]],
     snapshot: Snapshot | None = None,
+    revisited: Sequence[slice] = (),
 ) -> Tensor:
     """Like `chunked_forward` with `serial_backward`, for a module that carries state from each chunk to the next.
 
@@ -79,6 +82,7 @@ def recurrent_forward(
         forward: Called as `forward(chunk, carried, *inputs)`, with the inputs already sliced. It returns the
             chunk's output, and the tensors that the next chunk gets as `carried`. The first chunk gets none.
         snapshot: Records any random generators that the module uses besides PyTorch's default ones.
+        revisited: The chunks that are `Piece.revisited`.
     """
     caller = _Caller(module, forward)
 
@@ -86,7 +90,10 @@ def recurrent_forward(
         out, next_carried = caller.with_weights(weights, chunk, carried, *parts)
         return [out], next_carried
 
-    pieces = [Piece([chunk] * len(inputs), [chunk], partial(step, chunk), snapshot=snapshot) for chunk in chunks]
+    pieces = [
+        Piece([chunk] * len(inputs), [chunk], partial(step, chunk), snapshot=snapshot, revisited=chunk in revisited)
+        for chunk in chunks
+    ]
     return serial_scan(pieces, inputs, list(caller.trained.values()), [cast(Tensor, inputs[0]).shape])[0]
 
 

@@ -48,6 +48,9 @@ class Piece:
     """Replaces the replay of `step`. Returns the gradients of the inputs, the weights and `carried`, in that order."""
     snapshot: Snapshot | None = None
     """Records any random generators that `step` uses besides PyTorch's default ones."""
+    revisited: bool = False
+    """Whether the backward pass begins by running `step` again, in order and without gradients. That is for a step
+    which leaves something for later ones that is too large to keep until then."""
 
 
 def serial_scan(
@@ -135,6 +138,10 @@ class _Scan(torch.autograd.Function):
             accumulator.stand_in() if accumulator else weight
             for accumulator, weight in zip(accumulators, ctx.weights, strict=True)
         ]
+        for piece, carried, random_state in ctx.steps:
+            if piece.revisited:
+                with torch.autocast(*ctx.autocast), random_state.rewound() if random_state else nullcontext():
+                    piece.step(_select(inputs, piece.reads), carried, ctx.weights)
         dcarried: Tensors = ()
         for piece, carried, random_state in reversed(ctx.steps):
             parts = [_leaf(x, needed) for x, needed in zip(_select(inputs, piece.reads), wanted, strict=False)]

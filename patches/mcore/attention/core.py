@@ -1,6 +1,7 @@
 """Megatron's core-attention interface over `FusedAttention`."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -23,7 +24,7 @@ from yunmo_patches.checks.layers import STOCK_CORE_INSTEAD, missing_from_fused_c
 from yunmo_patches.mcore.packing import documents_of
 
 type Submodules = SelfAttentionSubmodules | MLASelfAttentionSubmodules
-_CAUSAL = AttnMaskType.causal, AttnMaskType.padding_causal
+CAUSAL = AttnMaskType.causal, AttnMaskType.padding_causal
 
 
 def with_fused_core(submodules: Submodules, config: TransformerConfig, settings: Settings) -> Submodules:
@@ -52,7 +53,7 @@ def prefer_fused_core(arguments: dict[str, Any], settings: Settings) -> bool:
     """
     if arguments["submodules"].core_attention is not TEDotProductAttention:
         return False
-    causal = arguments["attn_mask_type"] in _CAUSAL
+    causal = arguments["attn_mask_type"] in CAUSAL
     if reason := why_te_core_stays(arguments["config"]) if causal else "a mask that is not causal":
         settings.note(f"on Transformer Engine's core attention ({reason})")
         return True
@@ -90,6 +91,8 @@ class CoreAttention(nn.Module):
         self.ranks = 1
         """The context-parallel ranks that `attend` spans."""
         self.max_logits: MaxLogits | None = None
+        self.in_document: Callable[..., Tensor] | None = None
+        """While the layer gets one segment of a long document: what attends in place of `attend`."""
 
     def forward(
         self,
@@ -104,7 +107,7 @@ class CoreAttention(nn.Module):
         """`[s, b, h, d]` to `[s, b, h * dv]`; packed, `[t, h, d]` to `[t, h * dv]`."""
         if self.ranks != self.config.context_parallel_size:
             raise ConfigError("Context parallelism on our layers needs --patch ulysses.")
-        causal = (attn_mask_type or self.attn_mask_type) in _CAUSAL
+        causal = (attn_mask_type or self.attn_mask_type) in CAUSAL
         if self.window and not causal:
             raise ConfigError(f"The fused core attention has a window only under a causal mask. {STOCK_CORE_INSTEAD}")
         if attention_bias is not None or (attention_mask is not None and _hides_more(attention_mask, causal)):
@@ -112,6 +115,8 @@ class CoreAttention(nn.Module):
         options: dict[str, Any] = {} if causal else {"causal": False}
         if self.max_logits is not None and self.training and not is_recomputing():
             options["max_logits"] = self.max_logits
+        if self.in_document:
+            return self.in_document(query, key, value, **options).flatten(2)
         if documents := documents_of(packed_seq_params):
             query, key, value = (tensor.unsqueeze(1) for tensor in (query, key, value))
         if self.dropout and self.training and not self.config.sequence_parallel:

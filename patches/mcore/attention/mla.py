@@ -20,7 +20,7 @@ class _NoRotary(nn.Module):
         super().__init__()
         self.with_scale = with_scale
 
-    def forward(self, length: int, packed_seq: bool = False) -> Tensor | tuple[Tensor, float]:
+    def forward(self, length: int, offset: int = 0, packed_seq: bool = False) -> Tensor | tuple[Tensor, float]:
         table = torch.empty(length, 1, 1, 0)
         return (table, 1.0) if self.with_scale else table
 

@@ -50,6 +50,7 @@ def forward_in_pieces(
     forward: Callable[..., Tensor],
     *,
     serial_backward: bool = True,
+    revisited: Sequence[slice] = (),
 ) -> Tensor:
     """`chunked_forward` for one of Megatron's modules, on our layers or Transformer Engine's."""
     if is_quantized(module.config):
@@ -67,6 +68,7 @@ def forward_in_pieces(
             serial_backward=serial_backward,
             forward=fp8.wrap(forward),
             snapshot=snapshot_random_streams,
+            revisited=revisited,
         )
     if update_scales and out.requires_grad:
         next(x for x in (inputs[0], out) if x is not None and x.requires_grad).register_hook(update_scales)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from torch import nn
@@ -16,6 +16,9 @@ _REMEDY = "Add --set activation-checkpointing.by_segments=false."
 
 class Segmenter:
     """Offered by a patch whose mixers go by segments. Their `forward` must take a `SegmentCall`."""
+
+    revisits: ClassVar[bool] = False
+    """Whether a segment that ends inside a document is `Piece.revisited`."""
 
     def segments(self, mixer: nn.Module, documents: Documents | None, tokens: int) -> list[Segment]:
         """The segments that this mixer recomputes in its backward pass; empty if it runs whole.
@@ -36,6 +39,8 @@ class SegmentCall:
     segment: Segment
     carried: Tensors
     """What the mixer handed on from the segment before."""
+    shared: dict[object, Any] = field(default_factory=dict)
+    """The same for all calls on this sequence, for what the mixer keeps outside autograd."""
     handed_on: Tensors = ()
     """For the mixer to set."""
     accepted: bool = False

@@ -42,7 +42,9 @@ def by_segments(
     mixer: Any = getattr(layers[0], "self_attention", None)
     mixer_alone = len(layers) == 1 and isinstance(getattr(layers[0], "mlp", None), _ABSENT)
     segmenters = [] if mixer_alone or not settings.options["by_segments"] else settings.offered(Segmenter)
-    plan = [segment for other in segmenters for segment in other.segments(mixer, documents_of(packed), len(args[0]))]
+    plans = [(other, other.segments(mixer, documents_of(packed), len(args[0]))) for other in segmenters]
+    plan = [segment for _, own in plans for segment in own]
+    revisited = [segment.rows for other, own in plans for segment in own if other.revisits and segment.pauses]
     if not plan:
         return function
     reason = _why_not_together(mixer, layers, args[1:])
@@ -53,16 +55,17 @@ def by_segments(
 
     def run(hidden: Tensor, *others: object) -> tuple[Tensor, Tensor | None]:
         context = None  # cross-attention's, which these layers only pass on
+        shared: dict[object, Any] = {}
 
         def step(rows: slice, carried: Tensors, part: Tensor) -> tuple[Tensor, Tensors]:
             nonlocal context
-            call = SegmentCall(whole, segments[rows.start], carried)
+            call = SegmentCall(whole, segments[rows.start], carried, shared)
             with call.passed_to(mixer):
                 out, context = function(part, *others)
             return out, call.handed_on
 
-        chunks = [segment.rows for segment in plan]
-        return recurrent_forward(nn.ModuleList(layers), [hidden], chunks, step, snapshot_random_streams), context
+        module, chunks = nn.ModuleList(layers), [segment.rows for segment in plan]
+        return recurrent_forward(module, [hidden], chunks, step, snapshot_random_streams, revisited), context
 
     return run
 
