@@ -23,7 +23,7 @@ patch = Patch(
     supports=MEGATRON,
     precedes=MODEL,
     without_it="Megatron's unfused attention is several times slower, and its memory grows as the length squared.",
-    model_keys=["mla_rotary", "mla_latent_norm_eps"],
+    model_keys=["mla_rotary", "mla_latent_norm_eps", "mla_yarn_beta_fast", "mla_yarn_beta_slow"],
     saves_memory={10: "--patch attention-init", 60: "--set attention-init.segment_tokens=131072"},
     options={
         "segment_tokens": Option(

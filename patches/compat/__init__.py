@@ -13,6 +13,7 @@ from yunmo_patches.compat import (
     norms,
     optimizer,
     resuming,
+    routers,
     start_up,
     without_te,
 )
@@ -25,10 +26,23 @@ patch = Patch(
     supports=MEGATRON | FLA | {"emerging-optimizers": "==0.3.*"},
     optional_imports=["transformer_engine.pytorch", "apex"],
     precedes=MODEL,
-    model_keys=["kda_two_stage_gates"],
+    model_keys=["kda_two_stage_gates", *routers.MODEL_KEYS],
     options={"ordered_buckets": Option(True, "Overlapped reductions start in one order on every rank")},
 )
-for concern in (start_up, backend, without_te, norms, gradients, buckets, optimizer, checkpoints, resuming, kda):
+for concern in (
+    start_up,
+    backend,
+    without_te,
+    norms,
+    gradients,
+    buckets,
+    optimizer,
+    checkpoints,
+    resuming,
+    kda,
+    routers,
+):
     patch.include(concern.changes)
 patch.check(hybrid_problems)
 patch.check(optimizer_problems)
+patch.check(routers.router_problems)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from yunmo_megatron import Changes, Settings
-from yunmo_patches import APPLY_ROTARY, MLA_MODULE, VALIDATE_ARGS
+from yunmo_patches import APPLY_ROTARY, MLA, MLA_MODULE, VALIDATE_ARGS
 
 if TYPE_CHECKING:
     from megatron.core.packed_seq_params import PackedSeqParams
@@ -21,6 +21,14 @@ _GEOMETRY = "mla_geometry"
 def unfuse_absent_rotary(arguments: dict[str, Any], settings: Settings) -> None:
     if not settings.model.mla_rotary and settings.run and "+" in settings.run.geometry.symbols:
         arguments["args"].apply_rope_fusion = False
+
+
+@changes.before(f"{MLA}.__init__", "config", proof=False, name=_GEOMETRY)
+def set_yarn_betas(arguments: dict[str, Any], settings: Settings) -> None:
+    """At its default, a key leaves a script's own config as it is."""
+    for field in ("beta_fast", "beta_slow"):
+        if (value := getattr(settings.model, f"mla_yarn_{field}")) is not None:
+            setattr(arguments["config"], field, value)
 
 
 @changes.after(f"{MLA_MODULE}:MLASelfAttention.__init__", name=_GEOMETRY)

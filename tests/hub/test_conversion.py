@@ -1,6 +1,5 @@
 """transformers is the independent judge of what the patched model computes."""
 
-import json
 import shutil
 from functools import partial
 from pathlib import Path
@@ -12,74 +11,15 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from tests.compare import assert_close
+from tests.hub.models import assert_identical, convert, edit_config, files, loaded, saved_model
 from tests.hub.probe import record_first_batch
 from tests.runs import CP, EP, PP, SMALL, TP, tensors, train
-from yunmo_megatron.cli import main
+from tests.training.test_layouts import MLA
+from yunmo_megatron.hub.checkpoint_files import locate
 from yunmo_megatron.model.families import links_of
+from yunmo_megatron.testing import assert_equivalent
 
-SIZES = {
-    "vocab_size": 300,
-    "hidden_size": 32,
-    "intermediate_size": 48,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-}
-SIZES |= {"initializer_range": 0.2, "pad_token_id": None, "bos_token_id": None, "eos_token_id": None}
-LLAMA3 = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-KIMI = {"num_key_value_heads": 4, "linear_num_heads": 4, "linear_head_dim": 8, "kv_lora_rank": 16, "v_head_dim": 8}
-KIMI |= {"qk_nope_head_dim": 8, "qk_rope_head_dim": 4, "num_local_experts": 8, "moe_intermediate_size": 16}
-KIMI |= {"num_hidden_layers": 3, "layer_types": ["linear_attention", "full_attention", "linear_attention"]}
-MODELS = {
-    "llama": (
-        "llama",
-        {"num_key_value_heads": 2, "tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True},
-    ),
-    "llama3": (
-        "llama",
-        {"max_position_embeddings": 9000, "rope_parameters": LLAMA3 | {"original_max_position_embeddings": 8192}},
-    ),
-    "qwen2": ("qwen2", {"num_key_value_heads": 1}),
-    "qwen3": ("qwen3", {"num_key_value_heads": 2, "head_dim": 16}),
-    "kimi": ("kimi_linear", KIMI | {"num_experts_per_tok": 3}),
-    "kimi-groups": (
-        "kimi_linear",
-        KIMI | {"num_experts_per_tok": 2, "n_group": 2, "q_lora_rank": 12, "n_shared_experts": 0},
-    ),
-}
 ONE_BATCH = "--seq-length 160 --micro-batch-size 2 --train-iters 1 --clip-grad 1e9"
-
-
-def saved_model(name, folder, **changes):
-    model_type, fields = MODELS[name]
-    config = transformers.AutoConfig.for_model(model_type, **SIZES | fields | changes)
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
-    for tensor in model.state_dict().values():
-        tensor += 0.1 * torch.randn_like(tensor)  # so that no norm is all ones, and no bias all zeros
-    model.save_pretrained(folder, max_shard_size="60KB")
-    return model
-
-
-def files(folder):
-    found = {name: tensor for path in folder.glob("*.safetensors") for name, tensor in load_file(path).items()}
-    return {name.replace("block_sparse_moe", "mlp"): tensor for name, tensor in found.items()}
-
-
-def assert_identical(first, second):
-    first, second = files(first), files(second)
-    assert first and first.keys() == second.keys()
-    assert all(first[name].dtype == second[name].dtype and torch.equal(first[name], second[name]) for name in first)
-
-
-def loaded(folder):
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, output_loading_info=True
-    )
-    assert not any(report.values())
-    return model
-
-
-def convert(*words):
-    return main(list(map(str, words)))
 
 
 def first_batch(arguments, world, folder, model):
@@ -103,6 +43,16 @@ def first_batch(arguments, world, folder, model):
             f"{TP} 2 --sequence-parallel {CP} 2 --patch ulysses,kda-serial --set engine.recurrent_segment_tokens=64",
         ),
         ("kimi-groups", 1, "--patch kda-serial --set engine.recurrent_segment_tokens=64"),
+        ("llama-linear", 1, ""),
+        ("qwen3-yarn", 2, f"{CP} 2 --patch ulysses"),
+        ("qwen2-windows", 1, ""),
+        ("mistral", 2, f"{TP} 2"),
+        ("mixtral", 2, f"{TP} 2 --sequence-parallel {EP} 2 --expert-tensor-parallel-size 1"),
+        ("qwen3-moe", 2, f"{CP} 2 {EP} 2 --patch ulysses"),
+        ("qwen3-moe-mixed", 1, ""),
+        ("deepseek", 4, f"{TP} 2 --sequence-parallel {CP} 2 {EP} 2 --patch ulysses"),
+        ("kimi-k2", 1, ""),
+        ("deepseek-odd", 2, f"{TP} 2 --sequence-parallel"),
     ],
 )
 def test_logits_and_gradients_are_those_of_transformers_and_the_way_back_is_exact(tmp_path, name, world, flags):
@@ -125,25 +75,32 @@ def test_logits_and_gradients_are_those_of_transformers_and_the_way_back_is_exac
     model.save_pretrained(tmp_path / "gradients")
     theirs, moments = files(tmp_path / "gradients"), tensors(tmp_path / "step", "optimizer.state.exp_avg.", 300)
     links = [link for link in links_of(model.config) if "expert_bias" not in link.key]
-    assert moments.keys() == {link.key for link in links}
+    places = [locate(link, moments) for link in links]
+    assert moments.keys() == {key for key, _ in places}
     actual = {
         name.replace("block_sparse_moe", "mlp"): part / 0.1
-        for link in links
-        for name, part in link.split(moments[link.key][link.index]).items()
+        for link, (key, index) in zip(links, places, strict=True)
+        for name, part in link.split(moments[key][index]).items()
     }
     assert_close(actual, {name: theirs[name] for name in actual}, 1e-4)
 
 
-def test_an_imported_model_trains_with_pipeline_and_expert_parallelism(tmp_path):
-    saved_model("kimi", tmp_path / "in")
+@pytest.mark.parametrize("name", ["kimi", "mixtral", "qwen3-moe-mixed", "deepseek"])
+def test_an_imported_model_trains_with_muonclip_under_pipeline_and_expert_parallelism(tmp_path, name):
+    saved_model(name, tmp_path / "in")
     assert convert("import-hf", tmp_path / "in", "--output", tmp_path / "ours") == 0
-    common = f"--recipe {tmp_path}/ours/recipe.yaml {SMALL} --train-iters 2 --patch muonclip"
-    train(f"{common} {PP} 2 {EP} 2", 4).assert_losses_match(train(common), 1e-5)
+    assert_equivalent(f"--recipe {tmp_path}/ours/recipe.yaml {SMALL} --vocab-size 300 --patch muonclip {PP} 2 {EP} 2")
 
 
 @pytest.mark.parametrize(
     "model",
-    ["--recipe tiny", "--recipe tiny-dense", "--recipe tiny-moe --set megatron.moe-router-enable-expert-bias=false"],
+    [
+        "--recipe tiny",
+        "--recipe tiny-dense",
+        "--recipe tiny-moe --set megatron.moe-router-enable-expert-bias=false",
+        "--recipe tiny-dense --num-layers 2 --num-experts 4 --moe-layer-freq [1,1]",
+        f"{MLA} --qk-layernorm --norm-epsilon 1e-6 --rope-type yarn --rotary-scaling-factor 4 --mscale 0.5",
+    ],
 )
 def test_a_trained_recipe_gives_the_same_loss_in_transformers(tmp_path, start, model):
     assert convert("export-hf", start(model), "--output", tmp_path / "out") == 0
@@ -192,10 +149,6 @@ def test_a_model_trained_with_an_unknown_patch_is_exported_only_on_request(tmp_p
     assert len({file.stat().st_mode for file in (tmp_path / "out").iterdir()}) == 1
 
 
-def edit_config(folder, **changes):
-    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
-
-
 def add_a_tensor(folder):
     path = next(folder.glob("*.safetensors"))
     save_file(load_file(path) | {"model.adapter.weight": torch.ones(2)}, path)
@@ -207,10 +160,11 @@ def add_a_tensor(folder):
         (partial(edit_config, model_type="gpt2"), "type 'gpt2'"),
         (partial(edit_config, hidden_act="gelu"), "gelu"),
         (
-            partial(edit_config, rope_parameters={"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}),
+            partial(edit_config, rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}),
             "rotary scaling",
         ),
-        (partial(edit_config, layer_types=["sliding_attention"] * 2, use_sliding_window=True), "sliding-window"),
+        (partial(edit_config, quantization_config={"quant_method": "awq"}), "awq"),
+        (lambda folder: (folder / "generation_config.json").write_text("{"), "generation_config.json"),
         (partial(edit_config, vocab_size=299), "embedding"),
         (partial(edit_config, tie_word_embeddings=True), "lm_head.weight"),
         (add_a_tensor, "model.adapter.weight"),

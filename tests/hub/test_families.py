@@ -1,10 +1,12 @@
 """The table of families, without any training."""
 
+import math
+
 import pytest
 import torch
 import transformers
 
-from tests.hub.test_conversion import MODELS, SIZES, files, saved_model
+from tests.hub.models import MODELS, YARN, config_for, files, saved_model
 from yunmo_megatron import ConfigError
 from yunmo_megatron.config import ModelGeometry
 from yunmo_megatron.hub.model_files import TensorFiles
@@ -14,8 +16,7 @@ from yunmo_megatron.planning.flags import all_values
 
 
 def sections(name):
-    model_type, fields = MODELS[name]
-    return sections_of(transformers.AutoConfig.for_model(model_type, **SIZES | fields))
+    return sections_of(config_for(name))
 
 
 def test_each_family_has_a_model_that_is_compared_with_transformers():
@@ -23,7 +24,7 @@ def test_each_family_has_a_model_that_is_compared_with_transformers():
 
 
 def test_an_unknown_family_is_refused_with_the_known_ones():
-    with pytest.raises(ConfigError, match=r"type 'gpt2'.*llama, qwen2"):
+    with pytest.raises(ConfigError, match=r"type 'gpt2'.*llama, mistral"):
         family_of("gpt2")
 
 
@@ -41,6 +42,47 @@ def test_a_flag_that_the_family_does_not_read_stops_the_export(name):
     values = all_values(flags | {"attention-output-gate": True})
     with pytest.raises(ConfigError, match=f"{family_of(MODELS[name][0]).name}, cannot express --attention-output-gate"):
         config_of(values, ModelGeometry(**model).to_dict(), shaping=["attention-output-gate"])
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "named"),
+    [
+        ("llama", {"mlp_bias": False}, "mlp_bias"),
+        ("llama", {"is_causal": False}, "is_causal"),
+        ("qwen3-moe", {"attention_bias": True}, "attention_bias"),
+        ("qwen3-moe", {"num_experts_per_tok": 1}, "norm_topk_prob"),
+        ("qwen3-moe", {"output_router_logits": True}, "output_router_logits"),
+        ("qwen3", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ("mistral", {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
+        ("mixtral", {"router_jitter_noise": 0.1}, "router_jitter_noise"),
+        ("deepseek", {"attention_bias": True}, "attention_bias"),
+        ("deepseek", {"scoring_func": "softmax"}, "scoring_func"),
+        ("deepseek", {"rope_parameters": YARN | {"truncate": False}}, "truncate"),
+        ("kimi", {"mla_use_nope": False}, "mla_use_nope"),
+    ],
+)
+def test_a_field_that_cannot_be_honoured_is_refused_by_name(name, changes, named):
+    with pytest.raises(ConfigError, match=named):
+        sections_of(config_for(name, **changes))
+
+
+@pytest.mark.parametrize("name", ["qwen3", "deepseek"])
+@pytest.mark.parametrize("mscale", [None, 0.0, 0.7])
+@pytest.mark.parametrize("all_dim", [None, 0.0, 1.3])
+@pytest.mark.parametrize("attention_factor", [None, 1.0, 1.5])
+def test_yarns_scales_are_transformers_in_the_flags_and_in_the_export(name, mscale, all_dim, attention_factor):
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS, yarn_apply_mscale
+
+    def scales(config):
+        return ROPE_INIT_FUNCTIONS["yarn"](config)[1], yarn_apply_mscale(config.rope_parameters, 1.0)
+
+    given = {"mscale": mscale, "mscale_all_dim": all_dim, "attention_factor": attention_factor}
+    config = config_for(name, rope_parameters=YARN | {key: own for key, own in given.items() if own is not None})
+    flags, model = sections_of(config)
+    gains = [1 + 0.1 * all_values(flags)[flag] * math.log(8) for flag in ("mscale", "mscale-all-dim")]
+    assert (gains[0] / gains[1], gains[1] ** 2) == pytest.approx(scales(config))
+    fields = config_of(all_values(flags), ModelGeometry(**model).to_dict(), shaping=())
+    assert scales(transformers.AutoConfig.for_model(**fields)) == pytest.approx(scales(config))
 
 
 def test_a_narrower_dtype_spares_the_tensors_that_need_their_precision(tmp_path):

@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from tests.hub.test_conversion import loaded, saved_model
+from tests.hub.models import loaded, saved_model
 from tests.runs import CP, EP, PP, TP, train, yunmo
 from yunmo_megatron.cli import main
 from yunmo_megatron.data.builtin import builtin_documents

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from yunmo_megatron.checkpoints.files import checkpoint_path, latest_checkpoint, read_manifest, step_of
+from yunmo_megatron.config import ModelGeometry
 from yunmo_megatron.errors import ConfigError
 from yunmo_megatron.planning.flags import BearsOn, default_of
 from yunmo_megatron.planning.plan import Plan
@@ -208,6 +209,7 @@ def _changes(old: Mapping[str, Any], new: Mapping[str, Any], catalog: Catalog) -
         sections = {key: manifest[key] for key in ("patches", "engine", "model", "packages")}
         # An option that is newer than the checkpoint was at its default.
         sections["patches"] = {name: _defaults(name, catalog) | own for name, own in manifest["patches"].items()}
+        sections["model"] = ModelGeometry().to_dict() | manifest["model"]
         sections["layers"] = manifest.get("layers", "local")
         return sections | {"megatron": {flag: value for flag, value in values.items() if value is not None}}
 

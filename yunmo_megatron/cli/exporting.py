@@ -1,6 +1,5 @@
 """The `export-hf` command: from a Megatron checkpoint to a folder that transformers loads."""
 
-import shutil
 from argparse import Namespace
 from collections.abc import Callable
 from pathlib import Path
@@ -9,12 +8,15 @@ from typing import Any
 import torch
 
 from yunmo_megatron.checkpoints import files as checkpoints
+from yunmo_megatron.checkpoints.origin import Origin
+from yunmo_megatron.cli.converting import progress_bar
 from yunmo_megatron.config import ModelGeometry
 from yunmo_megatron.config.files import whole_folder
 from yunmo_megatron.data.tokenizers import Tokenizer, load_tokenizer
 from yunmo_megatron.errors import ConfigError
+from yunmo_megatron.hub.serving import SPECIAL_TOKENS, write_serving_files
 from yunmo_megatron.hub.weights import export_weights
-from yunmo_megatron.model.families import config_of
+from yunmo_megatron.model.families import config_of, family_of
 from yunmo_megatron.model.geometry import Geometry
 from yunmo_megatron.planning.flags import all_values, default_of, to_namespace
 from yunmo_megatron.planning.plan import manifest_of_recipe
@@ -22,12 +24,12 @@ from yunmo_megatron.planning.review import bears_on, idle_flags
 from yunmo_megatron.registry import Catalog
 from yunmo_megatron.registry.catalog import OUR_DISTRIBUTION
 
-_SPECIAL_TOKENS = "bos_token_id", "eos_token_id", "pad_token_id"
+_PREDICTION_FLAGS = "mtp-num-layers", "mtp-use-repeated-layer", "mtp-hybrid-override-pattern"
 
 
 def export_hf(args: Namespace) -> None:
     """Write the weights, config and tokenizer of `args.checkpoint` to the folder `args.output`."""
-    from transformers import AutoConfig, AutoTokenizer
+    from transformers import AutoConfig
 
     if not args.max_shard_gib > 0:
         raise ConfigError(f"--max-shard-gib must be positive, got {args.max_shard_gib}.")
@@ -41,22 +43,19 @@ def export_hf(args: Namespace) -> None:
     manifest = stored or manifest_of_recipe(args.recipe)
     _check_third_party_patches([name for name in manifest["patches"] if name not in args.ignore_patch])
     tokenizer = _tokenizer_of(checkpoint, manifest, args.tokenizer)
-    config = AutoConfig.for_model(**dict.fromkeys(_SPECIAL_TOKENS) | _config_arguments(manifest, tokenizer))
+    origin = Origin.of(checkpoint, stored)
+    config = AutoConfig.for_model(**dict.fromkeys(SPECIAL_TOKENS) | _config_arguments(manifest, tokenizer, origin))
     config.architectures = [type(config).__name__.replace("Config", "ForCausalLM")]
     with whole_folder(args.output) as folder:
         if stored:
             checkpoints.check_sums(checkpoint, stored, checkpoints.checksums(checkpoint, stored["files"]))
         dtype = args.dtype and getattr(torch, args.dtype)
-        export_weights(checkpoint, config, folder, dtype, args.max_shard_gib * 2**30, _zero_centred(manifest))
-        if tokenizer:
-            tokenizer.save(folder)
-        saved = AutoTokenizer.from_pretrained(folder) if tokenizer else None
-        for name in _SPECIAL_TOKENS:
-            setattr(config, name, getattr(saved, name, None))
-        config.save_pretrained(folder)
-        if (generation := checkpoint.parent / "tokenizer" / "generation_config.json").exists():
-            shutil.copyfile(generation, folder / generation.name)
-    print(f"Exported {checkpoint} to {args.output} as {config.architectures[0]}.")
+        shard_bytes, track = args.max_shard_gib * 2**30, progress_bar("Exporting")
+        export_weights(checkpoint, config, folder, dtype, shard_bytes, _zero_centred(manifest), track)
+        notes = write_serving_files(folder, config, origin, tokenizer, was_named=bool(args.tokenizer))
+    print(f"Exported {checkpoint} to {args.output} as {config.architectures[0]}.", *notes, sep="\n")
+    if _geometry_of(manifest).mtp_depth:
+        print("The head for multi-token prediction serves only training, and is left out.")
     if tokenizer is None:
         print("The run recorded no tokenizer, so the model has none. To add one, name it with --tokenizer.")
 
@@ -95,10 +94,17 @@ def _tokenizer_of(checkpoint: Path, manifest: dict[str, Any], named: str | None)
     return tokenizer
 
 
-def _config_arguments(manifest: dict[str, Any], tokenizer: Tokenizer | None) -> dict[str, Any]:
+def _flags_of(manifest: dict[str, Any]) -> dict[str, Any]:
+    return {flag: value for flag, value in manifest["megatron"].items() if value is not None}
+
+
+def _geometry_of(manifest: dict[str, Any]) -> Geometry:
+    return Geometry.of(to_namespace(_flags_of(manifest)), ModelGeometry(**manifest["model"]))
+
+
+def _config_arguments(manifest: dict[str, Any], tokenizer: Tokenizer | None, origin: Origin) -> dict[str, Any]:
     """The arguments of `AutoConfig.for_model`, from the flags that the manifest records."""
-    flags = {flag: value for flag, value in manifest["megatron"].items() if value is not None}
-    geometry = Geometry.of(to_namespace(flags), ModelGeometry(**manifest["model"]))
+    flags, geometry = _flags_of(manifest), _geometry_of(manifest)
     if not (geometry.vocabulary or tokenizer):
         raise ConfigError("The size of the vocabulary is not recorded. Name the tokenizer with --tokenizer.")
     derived = {
@@ -106,8 +112,11 @@ def _config_arguments(manifest: dict[str, Any], tokenizer: Tokenizer | None) -> 
         "moe-ffn-hidden-size": geometry.expert_ffn,
         "kv-channels": geometry.head_width,
         "vocab-size": geometry.vocabulary or (tokenizer and tokenizer.record()["vocab_size"]),
-        "max-position-embeddings": flags.get("max-position-embeddings", flags["seq-length"]),
+        "max-position-embeddings": max(flags.get("max-position-embeddings", 0), flags["seq-length"]),
+        "hybrid-layer-pattern": geometry.layers if geometry.hybrid else None,
     }
-    handled = {"apply-layernorm-1p", *idle_flags(flags)}
+    handled = {"apply-layernorm-1p", *_PREDICTION_FLAGS, *idle_flags(flags)}
     shaping = [flag for flag in flags.keys() - handled if bears_on(flag) == "model" and flags[flag] != default_of(flag)]
-    return config_of(all_values(flags) | derived, manifest["model"], shaping)
+    fields = config_of(all_values(flags) | derived, geometry.model.to_dict(), shaping, origin.model_type)
+    carried = family_of(fields["model_type"]).carried_fields
+    return fields | {field: value for field, value in origin.fields.items() if field in carried}

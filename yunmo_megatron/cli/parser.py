@@ -85,6 +85,9 @@ def parse_command_line(argv: list[str]) -> Namespace:
     own = command("import-hf", "importing", "Turn a Hugging Face model into a checkpoint and a recipe")
     own.add_argument("model", metavar="MODEL", help="a name on the hub, or a folder")
     own.add_argument("--output", required=True, type=Path, metavar="DIR")
+    own.add_argument(
+        "--set-config", action="append", default=[], metavar="FIELD=VALUE", help="as if config.json had it"
+    )
     own = command("export-hf", "exporting", "Turn a checkpoint into a model that transformers loads")
     own.add_argument("checkpoint", type=Path, metavar="CHECKPOINT", help="a --save folder, or one step in it")
     own.add_argument("--output", required=True, type=Path, metavar="DIR")

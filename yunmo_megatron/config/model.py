@@ -7,7 +7,7 @@ from typing import Any
 
 @dataclass(frozen=True, kw_only=True)
 class ModelGeometry:
-    """Settings of the KDA and MLA layers that change what the model computes."""
+    """Settings of the KDA, MLA and expert layers that change what the model computes."""
 
     kda_two_stage_gates: bool = False
     """Project KDA's decay and output gates through a bottleneck of one head's width, as Kimi-Linear does."""
@@ -15,6 +15,14 @@ class ModelGeometry:
     """Apply rotary embeddings in MLA. If false, the shared key and the matching part of each query are unrotated."""
     mla_latent_norm_eps: float | None = None
     """If set, MLA's compressed query and key-value vectors pass through an RMSNorm with this epsilon."""
+    mla_yarn_beta_fast: float | None = None
+    """Under YaRN, MLA's channels that turn more often than this in the original length are not scaled. None is 32."""
+    mla_yarn_beta_slow: float | None = None
+    """Those that turn less often than this are scaled in full. None is 1."""
+    moe_renormalize: bool | None = None
+    """Whether a sigmoid router divides the chosen scores by their sum. With None it does if there are several."""
+    moe_group_top_scores: int | None = None
+    """A group of experts is ranked by the sum of this many of its best scores. None is the experts taken from each."""
 
     def __post_init__(self) -> None:
         for name in ("kda_two_stage_gates", "mla_rotary"):
@@ -23,6 +31,15 @@ class ModelGeometry:
         eps = self.mla_latent_norm_eps
         if eps is not None and (type(eps) is not float or not 0 < eps < math.inf):
             raise ValueError(f"mla_latent_norm_eps must be a positive number such as 1e-6, got {eps!r}")
+        for name in ("mla_yarn_beta_fast", "mla_yarn_beta_slow"):
+            if (beta := getattr(self, name)) is not None and (
+                type(beta) not in (int, float) or not 0 < beta < math.inf
+            ):
+                raise ValueError(f"{name} must be a positive number, got {beta!r}")
+        if self.moe_renormalize is not None and type(self.moe_renormalize) is not bool:
+            raise TypeError(f"moe_renormalize must be true or false, got {self.moe_renormalize!r}")
+        if (scores := self.moe_group_top_scores) is not None and (type(scores) is not int or scores < 1):
+            raise ValueError(f"moe_group_top_scores must be a positive whole number, got {scores!r}")
 
     def to_dict(self) -> dict[str, Any]:
         """The fields by name, as a recipe or a manifest stores them."""

@@ -5,7 +5,8 @@ import json
 import pickle
 import re
 import warnings
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from itertools import product
 from pathlib import Path
 
 import torch
@@ -22,6 +23,7 @@ from torch.distributed.checkpoint.metadata import (
 
 from yunmo_megatron.errors import ConfigError
 from yunmo_megatron.model.families.links import Link
+from yunmo_megatron.model.norm_names import FUSED_NORMS
 
 _DATA_FILE = "__0_0.distcp"
 _COMMON_STATE = {"checkpoint_version": 3.1, "iteration": 0, "content_metadata": {"singleton_local_shards": False}}
@@ -47,6 +49,7 @@ class CheckpointReader:
         self.checkpoint = checkpoint
         self._tensors = {key: entry for key, entry in entries.items() if isinstance(entry, TensorStorageMetadata)}
         self._locations = {(index.fqn, index.offset): where for index, where in metadata.storage_data.items()}
+        self._chunks: dict[tuple[str, int], dict[tuple[int, ...], list[ChunkStorageMetadata]]] = {}
         self.shapes = {key: tuple(entry.size) for key, entry in self._tensors.items()}
         self.dtypes = {key: entry.properties.dtype for key, entry in self._tensors.items()}
 
@@ -62,18 +65,40 @@ class CheckpointReader:
         """
         entry, depth = self._tensors[key], len(leading)
         whole = torch.zeros(entry.size[depth:], dtype=entry.properties.dtype)
-        for chunk in entry.chunks:
-            within_chunk = [index - offset for index, offset in zip(leading, chunk.offsets, strict=False)]
-            if all(0 <= index < size for index, size in zip(within_chunk, chunk.sizes, strict=False)):
-                location = self._locations[key, chunk.offsets]
-                with (self.checkpoint / location.relative_path).open("rb") as file:
-                    file.seek(location.offset)
-                    part = torch.load(io.BytesIO(file.read(location.length)), map_location="cpu", weights_only=True)
-                region = tuple(
-                    slice(start, start + size) for start, size in zip(chunk.offsets, chunk.sizes, strict=True)
-                )
-                whole[region[depth:]] = part.view(chunk.sizes)[tuple(within_chunk)]
+        for chunk in self._chunks_by_index(key, depth).get(leading, ()):
+            within_chunk = tuple(index - offset for index, offset in zip(leading, chunk.offsets, strict=False))
+            location = self._locations[key, chunk.offsets]
+            with (self.checkpoint / location.relative_path).open("rb") as file:
+                file.seek(location.offset)
+                part = torch.load(io.BytesIO(file.read(location.length)), map_location="cpu", weights_only=True)
+            region = tuple(slice(start, start + size) for start, size in zip(chunk.offsets, chunk.sizes, strict=True))
+            whole[region[depth:]] = part.view(chunk.sizes)[within_chunk]
         return whole
+
+    def _chunks_by_index(self, key: str, depth: int) -> dict[tuple[int, ...], list[ChunkStorageMetadata]]:
+        """A stack of experts has thousands of chunks, too many to search for each expert."""
+        if (key, depth) not in self._chunks:
+            found = self._chunks[key, depth] = {}
+            for chunk in self._tensors[key].chunks:
+                spans = (range(chunk.offsets[axis], chunk.offsets[axis] + chunk.sizes[axis]) for axis in range(depth))
+                for index in product(*spans):
+                    found.setdefault(index, []).append(chunk)
+        return self._chunks[key, depth]
+
+
+def locate(link: Link, keys: Collection[str]) -> tuple[str, tuple[int, ...]] | None:
+    """The key and the leading indices of a link's tensor in a checkpoint with these `keys`; None if it has none.
+
+    Whether layers are stacked depends on the run's flags, and a norm's name on whose layers it had.
+    """
+    places = [(link.key, link.index)]
+    if within_layer := re.fullmatch(r"decoder\.layers\.(\D.*)", link.key):
+        places.append((f"decoder.layers.{link.index[0]}.{within_layer[1]}", link.index[1:]))
+    for key, index in places:
+        renamed = (key.replace(f".{one}", f".{other}") for pair in FUSED_NORMS for one, other in (pair, pair[::-1]))
+        if stored := key if key in keys else next((own for own in renamed if own in keys), None):
+            return stored, index
+    return None
 
 
 def write_checkpoint(folder: Path, entries: Iterable[tuple[Link, Tensor]]) -> None:
@@ -106,7 +131,8 @@ def write_checkpoint(folder: Path, entries: Iterable[tuple[Link, Tensor]]) -> No
             entry.chunks.append(ChunkStorageMetadata(offsets, chunk.shape))
             store(MetadataIndex(link.key, offsets), chunk)
             # Megatron asks for an "extra state" of each linear layer, and of Transformer Engine's core attention.
-            module, shard = re.sub(r"\.weight\..*|\.\w+$", "", link.key), f"{(*link.index, 0)[0]}_{(*link.count, 1)[0]}"
+            module = re.sub(r"\.weight\..*|\.\w+$", "", link.key)
+            shard = "_".join(".".join(map(str, numbers)) for numbers in (link.index or (0,), link.count or (1,)))
             for owner in (module, module.replace("linear_proj", "core_attention")):
                 objects[f"{owner}._extra_state/shard_{shard}"] = None
         metadata.state_dict_metadata.update(stacks)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from yunmo_megatron.errors import ConfigError
 from yunmo_megatron.model.families import family_of
+from yunmo_megatron.model.families.family import refuse_import
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -39,14 +40,16 @@ def fetch(model: str, *patterns: str) -> Path:
         ) from None
 
 
-def read_config(folder: Path) -> PreTrainedConfig:
-    """The config in `folder`. Raises `ConfigError` if it is invalid, or if its family is unknown."""
+def read_config(folder: Path, changes: Mapping[str, object] | None = None) -> PreTrainedConfig:
+    """The config in `folder`, with `changes` to its fields. Raises `ConfigError` if it is invalid or of no family."""
     from transformers import AutoConfig
 
     try:
         content = json.loads((folder / "config.json").read_bytes())
-        family_of(content["model_type"])
-        return AutoConfig.for_model(**content)
+        content |= changes or {}
+        if content.get("per_layer_config"):
+            refuse_import("per_layer_config")
+        return AutoConfig.for_model(**content | {"model_type": family_of(content["model_type"]).model_type})
     except ConfigError:
         raise
     except Exception as error:  # the errors of transformers' validators share no base class
@@ -58,27 +61,31 @@ class TensorFiles:
 
     Attributes:
         paths: The file that holds each tensor, by the tensor's name. Tensors with no elements are left out.
+        shapes: Each tensor's shape.
     """
 
     def __init__(self, folder: Path) -> None:
         self.paths: dict[str, Path] = {}
+        self.shapes: dict[str, list[int]] = {}
         files = ["model.safetensors"]
         try:
             if not (folder / files[0]).exists() and (folder / _INDEX).exists():
                 files = sorted(set(json.loads((folder / _INDEX).read_bytes())["weight_map"].values()))
             for name in files:
                 with safe_open(folder / name, "pt") as file:
-                    self.paths |= {key: folder / name for key in file.keys() if all(file.get_slice(key).get_shape())}  # noqa: SIM118
+                    shapes = {key: file.get_slice(key).get_shape() for key in file.keys()}  # noqa: SIM118
+                self.shapes |= shapes
+                self.paths |= {key: folder / name for key, shape in shapes.items() if all(shape)}
         except (OSError, SafetensorError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise ConfigError(
                 f"Cannot read the weights in {folder}: {error}. They must be whole safetensors files, as "
                 "save_pretrained writes them."
             ) from None
 
-    def read(self, name: str) -> Tensor:
-        """A copy of the named tensor, on the CPU."""
+    def read(self, name: str, index: int | None = None) -> Tensor:
+        """A copy of the named tensor, or of one entry of its first dimension, on the CPU."""
         with safe_open(self.paths[name], "pt") as file:  # a file kept open would keep the pages read in memory
-            return file.get_tensor(name).clone()
+            return (file.get_tensor(name) if index is None else file.get_slice(name)[index]).clone()
 
 
 def write_tensors(folder: Path, tensors: Iterable[tuple[str, Tensor]], shard_bytes: float) -> None:

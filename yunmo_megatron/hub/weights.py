@@ -5,7 +5,7 @@ Every tensor is accounted for on both sides, so that none is dropped or left at 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,54 +13,71 @@ import torch
 from torch import Tensor
 
 from yunmo_megatron.errors import ConfigError
-from yunmo_megatron.hub.checkpoint_files import CheckpointReader, write_checkpoint
+from yunmo_megatron.hub.checkpoint_files import CheckpointReader, locate, write_checkpoint
 from yunmo_megatron.hub.model_files import TensorFiles, write_tensors
+from yunmo_megatron.hub.stored_weights import StoredWeights
 from yunmo_megatron.model.families import family_of, links_of
 from yunmo_megatron.model.families.links import EMBEDDING, OUTPUT, Link
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
 
+Track = Callable[[list[Link]], Iterable[Link]]
+"""Yields the links in turn, and may show how far the conversion has come."""
 
-def import_weights(files: TensorFiles, config: PreTrainedConfig, checkpoint: Path) -> torch.dtype:
-    """Write a Hugging Face model's weights as a Megatron checkpoint. Each tensor keeps its dtype.
+
+def import_weights(
+    files: TensorFiles,
+    config: PreTrainedConfig,
+    checkpoint: Path,
+    track: Track = iter,
+    say: Callable[[str], None] = print,
+) -> torch.dtype:
+    """Write a Hugging Face model's weights as a Megatron checkpoint. Each keeps its dtype; FP8 gets the embedding's.
 
     Args:
         files: The model's safetensors files.
         config: The model's config.
         checkpoint: The folder to create, such as `DIR/release`.
+        say: Gets a line on each way in which the checkpoint differs from the files.
 
     Returns:
         The embedding's dtype.
     """
     family = family_of(config.model_type)
     links = family.links(config)
-    stored_names = {family.canonical_name(name): name for name in files.paths}
+    weights = StoredWeights(files, config)
     linked_names = {name for link in links for name in link.names}
-    if missing := sorted(linked_names - stored_names.keys()):
+    if missing := sorted(linked_names - weights.places.keys()):
         raise ConfigError(f"The weights lack {missing[0]}, which config.json calls for. Fetch the model again.")
-    embedding = files.read(stored_names[next(link.names[0] for link in links if link.key == EMBEDDING)])
+    embedding = weights.read(next(link.names[0] for link in links if link.key == EMBEDDING))
     if embedding.shape != (config.vocab_size, config.hidden_size):
         raise ConfigError(
             f"The embedding has the shape {tuple(embedding.shape)}, and config.json calls for "
             f"{(config.vocab_size, config.hidden_size)}."
         )
-    for name in sorted(stored_names.keys() - linked_names):
+    unlinked = weights.places.keys() - linked_names
+    head = {name for name in unlinked if family.is_of_prediction_head(config, name)}
+    for name in sorted(unlinked - head):
         # Some files also hold the rotary frequencies, or a copy of a tied embedding. Neither is a weight to train.
-        if not (name.endswith("inv_freq") or (name == "lm_head.weight" and torch.equal(files.read(name), embedding))):
+        if not (name.endswith("inv_freq") or (name == "lm_head.weight" and torch.equal(weights.read(name), embedding))):
             raise ConfigError(
                 f"The weights hold {name}, which a {config.model_type} of this config.json does not have."
             )
     dtype = embedding.dtype
     del embedding
+    if head:
+        say(f"The head for multi-token prediction is left out: {len(head):,} tensors, such as {min(head)}.")
+    if weights.block:
+        say(f"The weights in block FP8 are widened to {dtype}.")
 
     def megatron_tensor(link: Link) -> Tensor:
         try:
-            return link.join([files.read(stored_names[name]) for name in link.names])
+            return link.join([weights.read(name, dtype) for name in link.names])
         except RuntimeError:
             raise ConfigError(f"{link.names[0]} does not have the shape that config.json calls for.") from None
 
-    write_checkpoint(checkpoint, ((link, megatron_tensor(link)) for link in links))
+    write_checkpoint(checkpoint, ((link, megatron_tensor(link)) for link in track(links)))
     return dtype
 
 
@@ -71,8 +88,11 @@ def export_weights(
     dtype: torch.dtype | None,
     shard_bytes: float,
     is_zero_centred: Callable[[str], bool] = lambda key: False,
+    track: Track = iter,
 ) -> None:
     """Write a Megatron checkpoint's weights as safetensors files, without the vocabulary's padding.
+
+    A head for multi-token prediction serves only training, and is left out.
 
     Args:
         checkpoint: One step's folder, saved at any parallel layout.
@@ -83,19 +103,18 @@ def export_weights(
         is_zero_centred: Whether the tensor of one of Megatron's keys is a norm's scale less one.
     """
     reader, links = CheckpointReader(checkpoint), links_of(config)
-    stored_keys = {key for key in reader.shapes if "optimizer." not in key}
-    if extra := sorted(stored_keys - {link.key for link in links}):
+    stored_keys = {key for key in reader.shapes if "optimizer." not in key and not key.startswith("mtp.")}
+    places = [locate(link, stored_keys) for link in links]
+    if extra := sorted(stored_keys - {place[0] for place in places if place}):
         raise ConfigError(f"This model cannot be exported: {config.model_type} has no place for {extra[0]}.")
-    if missing := sorted({link.key for link in links if link.zeros_if_absent is None} - stored_keys):
-        raise ConfigError(f"{checkpoint} lacks {missing[0]}, which its flags call for.")
+    for link, place in zip(links, places, strict=True):
+        if place is None and link.zeros_if_absent is None:
+            raise ConfigError(f"{checkpoint} lacks {link.key}, which its flags call for.")
     config.dtype = dtype or reader.dtypes[EMBEDDING]
 
     def tensors() -> Iterator[tuple[str, Tensor]]:
-        for link in links:
-            if link.zeros_if_absent is not None and link.key not in stored_keys:
-                tensor = torch.zeros(link.zeros_if_absent)
-            else:
-                tensor = reader.read(link.key, link.index)
+        for link, place in zip(track(links), places, strict=True):
+            tensor = reader.read(*place) if place else torch.zeros(link.zeros_if_absent or ())
             if link.key in (EMBEDDING, OUTPUT):
                 tensor = tensor[: config.vocab_size]
             if is_zero_centred(link.key):

@@ -5,6 +5,7 @@ from pathlib import Path
 from megatron.training.callbacks import Callback
 
 from yunmo_megatron.checkpoints.lock import FolderLock
+from yunmo_megatron.checkpoints.origin import Origin
 from yunmo_megatron.checkpoints.resume import Start
 from yunmo_megatron.description import Run
 from yunmo_megatron.planning.plan import Plan
@@ -14,6 +15,7 @@ from yunmo_megatron.training.bad_steps import BadSteps
 from yunmo_megatron.training.batches import ForwardStep
 from yunmo_megatron.training.hooks.job import Job
 from yunmo_megatron.training.monitor import Monitor
+from yunmo_megatron.training.new_tokens import NewTokens
 from yunmo_megatron.training.progress import Progress
 from yunmo_megatron.training.rank import Rank
 from yunmo_megatron.training.saved import SavedCheckpoints
@@ -38,7 +40,8 @@ class Supervision:
         self.monitor = monitor = Monitor(
             handle, display, rank.metrics, progress, bad_steps, counter, options.show_validation
         )
-        self.audits: list[Callback] = []
+        self.later: list[Callback] = []
+        """The callbacks that `begin` adds."""
         stalls = StallWatch(options.stall_seconds, rank.meeting.store, display.fail)
         slow_ranks = SlowRankWatch(device, monitor.on_slow_rank)
         rank.held.enter_context(stalls)
@@ -52,16 +55,20 @@ class Supervision:
         job.on_rollback += [progress.on_rollback, monitor.on_rollback, stalls.on_progress]
         job.on_rollback.append(lambda step, manifest: bad_steps.continue_from(manifest))
         watchers = bad_steps, progress, monitor, stalls
-        job.callbacks = lambda: [slow_ranks, saved, *self.audits, *watchers, *options.callbacks(handle)]
+        job.callbacks = lambda: [slow_ranks, saved, *self.later, *watchers, *options.callbacks(handle)]
 
     def begin(self, plan: Plan, run: Run, start: Start, manifest: Manifest, lock: FolderLock | None) -> None:
         """Connect the rest, once the ranks have agreed on the flags and on where to start."""
         job, folder = self.job, plan.flags.get("save")
+        manifest = manifest | Origin.of(start.checkpoint, start.manifest).manifest_entries()
         job.checkpoint, job.manifest = start.checkpoint, lambda: manifest
         self.saved.start, self.saved.folder = start, Path(folder) if folder and "://" not in folder else None
         self.progress.start_from(plan, start)
         if start.manifest and not (start.weights_only or self.progress.begins_stage):
             self.bad_steps.continue_from(start.manifest)
+        new_tokens = NewTokens(run, start, manifest["tokenizer"], job.say)
+        job.on_rollback.append(new_tokens.on_rollback)
+        self.later.append(new_tokens)
         if (interval := self.rank.options.audit_interval) is not None:
             self._add_audit(run, interval)
         if lock:
@@ -78,4 +85,4 @@ class Supervision:
         job.on_skip.append(lambda step: audit.ledger.clear())  # also iterators that no step reads have moved
         job.before_save.append(audit.check_weights)
         job.on_rollback.append(lambda step, manifest: audit.forget_checks())
-        self.audits.append(audit)
+        self.later.append(audit)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
-from yunmo_megatron.model.families.family import FlagReader, refuse_import
-from yunmo_megatron.model.families.links import EMBEDDING, OUTPUT, Link, prefixed
+from yunmo_megatron.model.families.family import FlagReader, refuse_import, require_fields
+from yunmo_megatron.model.families.links import EMBEDDING, OUTPUT, Link, prefixed, stacked
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -31,12 +32,16 @@ def copy_to_config(flags: FlagReader, fields: Mapping[str, str]) -> dict[str, An
     return {field: flags[flag] for flag, field in fields.items()}
 
 
+def per_layer_flag(values: Sequence[bool]) -> str:
+    """The value of a flag such as `--moe-layer-freq`, as in `[0]*3+[1]*58`."""
+    return "+".join(f"[{int(value)}]*{len(list(run))}" for value, run in groupby(values))
+
+
 def decoder_flags(config: PreTrainedConfig) -> dict[str, Any]:
     """The flags for the model's widths, norm, activation and embeddings."""
     if config.hidden_act not in ("silu", "swish"):
         refuse_import(f"the activation {config.hidden_act}")
-    if getattr(config, "quantization_config", None):
-        refuse_import("quantized weights")
+    require_fields(config, {"is_causal": True})
     return copy_to_flags(config, _DECODER_FIELDS) | {
         "normalization": "RMSNorm",
         "swiglu": True,
@@ -66,6 +71,18 @@ def decoder_links(config: PreTrainedConfig, layers: Iterable[Link], final_norm: 
     return links
 
 
+def gpt_links(config: PreTrainedConfig, layers: Sequence[list[Link]]) -> list[Link]:
+    """The links of a whole GPT model, from each layer's relative to that layer.
+
+    Megatron stacks the layers under the same keys, unless only some of them have experts.
+    """
+    links, alike = list[Link](), all(layer == layers[0] for layer in layers)
+    for index, layer in enumerate(layers):
+        own = prefixed("decoder.layers." if alike else f"decoder.layers.{index}.", f"model.layers.{index}.", layer)
+        links += stacked(index, len(layers), own) if alike else own
+    return decoder_links(config, links, "final_layernorm")
+
+
 def swiglu_links(
     gate: str = "gate_proj", up: str = "up_proj", down: str = "down_proj", parameter: str = "weight"
 ) -> list[Link]:
@@ -81,10 +98,10 @@ def swiglu_links(
     ]
 
 
-def dense_mlp_links(config: PreTrainedConfig) -> list[Link]:
+def dense_mlp_links(*, biased: bool = False) -> list[Link]:
     """The links of a layer's dense MLP and of the norm before it, relative to the layer."""
     projections = swiglu_links()
-    if getattr(config, "mlp_bias", False):
+    if biased:
         projections += swiglu_links(parameter="bias")
     norm = Link("mlp.linear_fc1.layer_norm_weight", ["post_attention_layernorm.weight"])
     return [norm, *prefixed("mlp.", "mlp.", projections)]

@@ -21,12 +21,16 @@ class Family(ABC):
 
     model_type: ClassVar[str]
     """The `model_type` in its `config.json`."""
+    other_model_types: ClassVar[tuple[str, ...]] = ()
+    """Those under which the same architecture is published with code of its own."""
     name: ClassVar[str]
     """What messages call it."""
+    carried_fields: ClassVar[tuple[str, ...]] = "attention_dropout", "initializer_range"
+    """Fields that no flag of the model decides. They go out as they came in."""
 
     @abstractmethod
     def to_flags(self, config: PreTrainedConfig) -> dict[str, Any]:
-        """Megatron's flags for this config. A flag whose value is False, None or 0 is left at its default.
+        """Megatron's flags for this config. A flag whose value is False, None or the integer 0 is left at its default.
 
         Call `refuse_import` for a field that Megatron cannot honour.
         """
@@ -48,6 +52,10 @@ class Family(ABC):
             model: The run's `model` section.
         """
 
+    def other_spellings(self, config: PreTrainedConfig) -> dict[str, Any]:
+        """Keys to add to `config.json`, where transformers 4 or vLLM reads a field under another name."""
+        return {}
+
     @abstractmethod
     def links(self, config: PreTrainedConfig) -> list[Link]:
         """A link for each tensor of the model, in the order in which they are written."""
@@ -55,6 +63,10 @@ class Family(ABC):
     def canonical_name(self, stored_name: str) -> str:
         """The name that `links` uses for a tensor of a safetensors file, where files differ in how they name it."""
         return stored_name
+
+    def is_of_prediction_head(self, config: PreTrainedConfig, name: str) -> bool:
+        """Whether a stored tensor belongs to a head for multi-token prediction, which an import leaves out."""
+        return name.startswith("mtp.")
 
 
 class FlagReader:
@@ -89,6 +101,13 @@ class FlagReader:
         )
 
 
-def refuse_import(feature: str) -> NoReturn:
+def refuse_import(feature: str, remedy: str = "") -> NoReturn:
     """Stop the import, naming the `feature` that has no equivalent in Megatron."""
-    raise ConfigError(f"This model cannot be imported: Megatron's flags cannot express {feature}.")
+    raise ConfigError(f"This model cannot be imported: Megatron's flags cannot express {feature}. {remedy}".strip())
+
+
+def require_fields(config: PreTrainedConfig, fixed: Mapping[str, object]) -> None:
+    """Stop the import if the config has one of these fields with another value."""
+    for field, value in fixed.items():
+        if getattr(config, field, value) != value:
+            refuse_import(f"{field}={getattr(config, field)}")

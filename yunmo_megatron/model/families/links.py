@@ -23,11 +23,13 @@ class Link:
     blocks: int = 1
     """Megatron interleaves the parts in this many blocks of rows: for Q, K and V, one for each query group."""
     index: tuple[int, ...] = ()
-    """Which entry this is, where Megatron stacks a GPT model's layers, or a layer's experts, under one key."""
+    """Which entry this is, where Megatron stacks a GPT model's layers, a layer's experts, or both, under one key."""
     count: tuple[int, ...] = ()
     """The number of entries in that stack."""
     vector_view: tuple[int, ...] | None = None
     """The shape in transformers, such as `(1, 1, -1, 1)`, of a tensor that Megatron keeps flat."""
+    row_order: tuple[int, ...] = ()
+    """If set, within each run of this many rows, Megatron's row `i` is transformers' row `row_order[i]`."""
     keeps_dtype: bool = False
     """The tensor needs its precision, so `export-hf --dtype` does not convert it."""
     zeros_if_absent: tuple[int, ...] | None = None
@@ -37,16 +39,24 @@ class Link:
 
     def join(self, tensors: Sequence[Tensor]) -> Tensor:
         """Megatron's tensor, `[sum of rows, ...]`, from one tensor `[rows, ...]` for each of `names`."""
+        if self.row_order:
+            return _reordered(tensors[0], torch.tensor(self.row_order))
         if len(tensors) == 1:
             return tensors[0].flatten() if self.vector_view else tensors[0]
         return torch.cat([tensor.unflatten(0, (self.blocks, -1)) for tensor in tensors], 1).flatten(0, 1)
 
     def split(self, tensor: Tensor) -> dict[str, Tensor]:
         """The inverse of `join`: transformers' tensors by name, from Megatron's `[sum of rows, ...]`."""
+        if self.row_order:
+            return {self.names[0]: _reordered(tensor, torch.tensor(self.row_order).argsort())}
         if self.vector_view:
             return {self.names[0]: tensor.view(self.vector_view)}
         parts = tensor.unflatten(0, (self.blocks, sum(self.shares), -1)).split(list(self.shares), 1)
         return {name: part.flatten(0, 2).clone() for name, part in zip(self.names, parts, strict=True)}
+
+
+def _reordered(tensor: Tensor, order: Tensor) -> Tensor:
+    return tensor.unflatten(0, (-1, len(order))).index_select(1, order).flatten(0, 1)
 
 
 def prefixed(key_prefix: str, name_prefix: str, links: Iterable[Link]) -> list[Link]:
@@ -64,7 +74,7 @@ def prefixed(key_prefix: str, name_prefix: str, links: Iterable[Link]) -> list[L
 
 def stacked(index: int, count: int, links: Iterable[Link]) -> list[Link]:
     """The links of layer or expert number `index`, of the `count` that Megatron stacks under the same keys."""
-    return [replace(link, index=(index,), count=(count,)) for link in links]
+    return [replace(link, index=(index, *link.index), count=(count, *link.count)) for link in links]
 
 
 def weight_links(**modules: str) -> list[Link]:

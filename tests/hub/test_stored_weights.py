@@ -1,0 +1,92 @@
+"""Weights as they are published: in block FP8, with stacked experts, or with a head for multi-token prediction."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.hub.models import assert_identical, convert, edit_config, files, saved_model
+
+ROWS, COLUMNS = 10, 12  # they divide few of the models' sizes
+FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [ROWS, COLUMNS]}
+
+
+def rewrite(folder, change):
+    """Put all of a model's tensors in one file, as `change` gives them."""
+    tensors = {name: own for path in folder.glob("*.safetensors") for name, own in load_file(path).items()}
+    for path in folder.glob("model*"):
+        path.unlink()
+    save_file(change(tensors), folder / "model.safetensors")
+
+
+def round_trip(tmp_path, *options):
+    assert convert("import-hf", tmp_path / "in", "--output", tmp_path / "ours", *options) == 0
+    assert convert("export-hf", tmp_path / "ours", "--output", tmp_path / "out") == 0
+    return json.loads((tmp_path / "out/config.json").read_text())
+
+
+def quantize(folder):
+    """Returns what each weight then stands for."""
+    meant = {}
+
+    def change(tensors):
+        stored = {name: tensor.bfloat16() for name, tensor in tensors.items()}
+        meant.update(stored)
+        for name in (name for name in tensors if "_proj" in name):
+            rows, columns = tensors[name].shape
+            scales = torch.rand(-(-rows // ROWS), -(-columns // COLUMNS)) / 100 + 0.01
+            each = scales[torch.arange(rows)[:, None] // ROWS, torch.arange(columns) // COLUMNS]
+            stored |= {name: (tensors[name] / each).to(torch.float8_e4m3fn), f"{name}_scale_inv": scales}
+            meant[name] = (stored[name].float() * each).bfloat16()
+        return stored
+
+    rewrite(folder, change)
+    edit_config(folder, quantization_config=FP8)
+    return meant
+
+
+def test_kimi_k2_as_published_with_block_fp8_and_a_prediction_head(tmp_path, capsys):
+    saved_model("kimi-k2", tmp_path / "in", num_hidden_layers=3)
+    meant = quantize(tmp_path / "in")
+    edit_config(tmp_path / "in", model_type="kimi_k2", num_hidden_layers=2, num_nextn_predict_layers=1)
+    config, said = round_trip(tmp_path), capsys.readouterr()
+    assert "multi-token prediction is left out" in said.out and "widened to torch.bfloat16" in said.out
+    assert "Importing" in said.err and "Exporting" in said.err and "100%" in said.err
+    assert "quantization_config" not in config and config["num_nextn_predict_layers"] == 0
+    found = files(tmp_path / "out")
+    assert found.keys() == {name for name in meant if ".layers.2." not in name}
+    assert all(torch.equal(found[name], meant[name]) for name in found)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda folder: edit_config(folder, quantization_config=None), "_scale_inv"),
+        (lambda folder: edit_config(folder, quantization_config=FP8 | {"weight_block_size": [4, 4]}), "block_size"),
+        (lambda folder: rewrite(folder, lambda own: {k: v for k, v in own.items() if "scale" not in k}), "quantized"),
+    ],
+)
+def test_fp8_weights_without_fitting_scales_are_refused(tmp_path, capsys, damage, message):
+    saved_model("qwen3-moe", tmp_path / "in")
+    quantize(tmp_path / "in")
+    damage(tmp_path / "in")
+    assert convert("import-hf", tmp_path / "in", "--output", tmp_path / "out") == 2
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["mixtral", "qwen3-moe", "deepseek"])
+def test_experts_that_are_stored_in_one_tensor(tmp_path, name):
+    saved_model(name, tmp_path / "plain").save_pretrained(tmp_path / "in", save_original_format=False)
+    assert any(name.endswith("gate_up_proj") for name in files(tmp_path / "in"))
+    round_trip(tmp_path)
+    assert_identical(tmp_path / "plain", tmp_path / "out")
+
+
+def test_the_advice_for_a_refused_field_works(tmp_path, capsys):
+    saved_model("mixtral", tmp_path / "in", output_router_logits=True, router_jitter_noise=0.1)
+    options = []
+    for _ in range(2):
+        assert convert("import-hf", tmp_path / "in", "--output", tmp_path / "ours", *options) == 2
+        options += "--set-config", capsys.readouterr().err.partition("--set-config ")[2].split()[0].rstrip(".,")
+    assert round_trip(tmp_path, *options)["router_aux_loss_coef"] == 0.02

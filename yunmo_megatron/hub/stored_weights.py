@@ -1,0 +1,88 @@
+"""A model's weights as plain matrices, also from files in block FP8, or with all experts in one tensor."""
+
+from __future__ import annotations
+
+import math
+import re
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch import Tensor
+
+from yunmo_megatron.errors import ConfigError
+from yunmo_megatron.hub.model_files import TensorFiles
+from yunmo_megatron.model.families import family_of
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
+_SCALES = "_scale_inv"
+_STACKED_EXPERTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+"""The `[experts, rows, columns]` tensors of transformers 5, and the matrices among which each shares its rows."""
+
+
+class _Place(NamedTuple):
+    stored_name: str
+    expert: int | None = None
+    part: int = 0
+    parts: int = 1
+
+
+class StoredWeights:
+    """Attributes:
+    places: Where each weight is, by the name that its family's links use.
+    """
+
+    def __init__(self, files: TensorFiles, config: PreTrainedConfig) -> None:
+        self.files, self.block = files, fp8_block(config)
+        self.places: dict[str, _Place] = {}
+        rename = family_of(config.model_type).canonical_name
+        for name in (name for name in files.paths if not (self.block and name.endswith(_SCALES))):
+            if stack := re.fullmatch(rf"(.*\.experts)\.({'|'.join(_STACKED_EXPERTS)})", name):
+                parts = _STACKED_EXPERTS[stack[2]]
+                for expert in range(files.shapes[name][0]):
+                    for index, part in enumerate(parts):
+                        place = _Place(name, expert, index, len(parts))
+                        self.places[rename(f"{stack[1]}.{expert}.{part}.weight")] = place
+            else:
+                self.places[rename(name)] = _Place(name)
+
+    def read(self, name: str, wide: torch.dtype = torch.bfloat16) -> Tensor:
+        """The weight, on the CPU: in its stored dtype, or in `wide` if that is FP8."""
+        place = self.places[name]
+        weight, scales = self.files.read(place.stored_name, place.expert), place.stored_name + _SCALES
+        if weight.is_floating_point() and weight.itemsize == 1 and self.block and scales in self.files.paths:
+            weight = _widened(name, weight, self.files.read(scales, place.expert), self.block).to(wide)
+        elif weight.itemsize == 1 or not weight.is_floating_point() or scales in self.files.paths:
+            raise ConfigError(
+                f"{place.stored_name} is quantized, as {weight.dtype}. Only block FP8 can be imported, which needs a "
+                f"quantization_config in config.json, and beside each FP8 weight its *{_SCALES}."
+            )
+        return weight if place.parts == 1 else weight.chunk(place.parts)[place.part]
+
+
+def fp8_block(config: PreTrainedConfig) -> tuple[int, int] | None:
+    """The rows and columns that share a scale; None if nothing is quantized. Refuses any other quantization."""
+    match getattr(config, "quantization_config", None):
+        case {"quant_method": "fp8", "weight_block_size": [int(rows), int(columns)]} if min(rows, columns) > 0:
+            return rows, columns
+        case other if other:
+            raise ConfigError(
+                f"This model cannot be imported: it has quantized weights ({other!s:.150}), and only block FP8 can be "
+                "widened. Import the model that it was made from."
+            )
+    return None
+
+
+def _widened(name: str, weight: Tensor, scales: Tensor, block: tuple[int, int]) -> Tensor:
+    """In fp32. The last block of a row or column may be short."""
+    needed = tuple(math.ceil(size / side) for size, side in zip(weight.shape, block, strict=False))
+    if weight.dim() != 2 or scales.shape != needed or not scales.is_floating_point():
+        raise ConfigError(
+            f"The scales of {name} are {tuple(scales.shape)} of {scales.dtype}, and the weight_block_size in "
+            f"config.json calls for {needed} floating-point numbers."
+        )
+    wide, by_column = weight.float(), scales.float().repeat_interleave(block[1], 1)[:, : weight.shape[1]]
+    for rows, factors in zip(wide.split(block[0]), by_column, strict=True):
+        rows *= factors
+    return wide
