@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from yunmo_megatron import Option, Patch, Settings
 from yunmo_patches import ATTENTION, MEGATRON, MLA, MODEL, VALIDATE_ARGS
-from yunmo_patches.checks.context_parallel import context_problems, estimate_exchange
+from yunmo_patches.checks.context_parallel import context_problems, estimate_exchange, options_for_flags
 from yunmo_patches.parts import kda_across_ranks, sample_zigzag, script_split
 
 if TYPE_CHECKING:
@@ -47,6 +47,7 @@ patch = Patch(
         ),
     },
 )
+patch.choose(options_for_flags)
 patch.check(context_problems)
 patch.estimate(estimate_exchange)
 patch.include(sample_zigzag.changes, script_split.changes, kda_across_ranks.changes)

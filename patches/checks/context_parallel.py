@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -26,13 +27,31 @@ def megatron_flags(run: Run, options: Options) -> dict[str, list[str] | list[int
     return {"cp-comm-type": [kind], "hierarchical-context-parallel-sizes": sizes}
 
 
+def options_for_flags(run: Run, options: Options, is_named: bool) -> Options:
+    """The ring that Megatron's flags ask for. Without any it has one too, and so works with any number of heads."""
+    if (degree := _degree_in_flags(run)) is not None:
+        return {} if degree == run.mesh.context else {"algo": "hybrid_cp_algo", "degree": degree}
+    hybrid = {"algo": "hybrid_cp_algo", "degree": 0}
+    helps = not is_named and _first_problem(run, options) and not _first_problem(run, {**options, **hybrid})
+    return hybrid if helps else {}
+
+
+def _degree_in_flags(run: Run) -> int | None:
+    """The ranks of an all-to-all, if `--cp-comm-type` is given. The first layer's kind stands for all."""
+    if run.mesh.context == 1 or not (kinds := run.flags.get("cp-comm-type")):
+        return None
+    levels = run.flags.get("hierarchical-context-parallel-sizes") or [run.mesh.context]
+    return {"a2a": run.mesh.context, "a2a+p2p": levels[0]}.get(kinds[0], 1)
+
+
 def context_problems(run: Run, options: Options) -> Iterator[str]:
     if problem := _first_problem(run, options):
         yield problem + _other_options(run, options)
-    elif run.mesh.context > 1:
-        for flag, wanted in megatron_flags(run, options).items():
-            if run.flags.get(flag, wanted) != wanted:
-                yield f"--{flag} contradicts ulysses.algo and ulysses.degree. Drop the flag."
+    elif _degree_in_flags(run) not in (None, all_to_all_ranks(run, options)):
+        yield "--cp-comm-type contradicts ulysses.algo and ulysses.degree. Drop the flag."
+    levels = run.flags.get("hierarchical-context-parallel-sizes")
+    if levels and run.mesh.context > 1 and (len(levels) != 2 or math.prod(levels) != run.mesh.context):
+        yield f"--hierarchical-context-parallel-sizes takes two sizes whose product is CP={run.mesh.context}."
     if run.mesh.context > 1:
         refused = run.weight_sharding_flags + ["dynamic-context-parallel"] * run.args.dynamic_context_parallel
         yield from (str(refusal("ulysses", flag)) for flag in refused)

@@ -146,6 +146,27 @@ def test_a_bare_command_line_gets_the_patch_that_its_flags_need(plan):
     assert "needs --patch ulysses" in plan(f"{BARE} --context-parallel-size 2 --no-patch ulysses")
 
 
+@pytest.mark.parametrize(
+    ("flags", "algo", "degree"),
+    [
+        ("4 --cp-comm-type a2a", "ulysses_cp_algo", 0),
+        ("4 --cp-comm-type p2p", "hybrid_cp_algo", 1),
+        ("4 --cp-comm-type all_gather --patch ulysses", "hybrid_cp_algo", 1),
+        ("4 --cp-comm-type a2a+p2p --hierarchical-context-parallel-sizes 2 2", "hybrid_cp_algo", 2),
+        ("8", "hybrid_cp_algo", 0),  # more ranks than heads
+    ],
+)
+def test_megatrons_own_context_parallelism_sets_the_options_of_ulysses(plan, flags, algo, degree):
+    options = plan(f"{BARE} --context-parallel-size {flags}")["patches"]["ulysses"]
+    assert (options["algo"], options["degree"]) == (algo, degree)
+
+
+def test_options_that_the_user_set_are_not_chosen_anew(plan):
+    flags = f"{BARE} --patch ulysses --context-parallel-size"
+    assert "contradicts" in plan(f"{flags} 4 --cp-comm-type p2p --set ulysses.algo=ulysses_cp_algo")
+    assert "do not divide" in plan(f"{flags} 8")
+
+
 def test_a_ramp_becomes_the_schedule_that_has_its_batch_sizes():
     rng = random.Random(0)
     for _ in range(200):

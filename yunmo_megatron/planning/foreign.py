@@ -64,7 +64,24 @@ def _normalized_top_k(value: str, flags: Mapping[str, str]) -> Meaning:
     return Dropped("Megatron's router makes the top-k weights sum to 1.")
 
 
-_YARN = Refused("--rope-type yarn with MLA, and its --rotary-scaling-factor and --original-max-position-embeddings")
+def _rope_scaling(kind: str, flags: Mapping[str, str]) -> Meaning:
+    if kind != "yarn":
+        return Refused("--use-rope-scaling, which is Llama 3's scaling")
+    if _has_mla(flags):
+        return Refused("--rope-type yarn, with --rotary-scaling-factor and --original-max-position-embeddings")
+    return Refused("--position-embedding-type yarn, with --rotary-scaling-factor and the --yarn-* flags")
+
+
+def _yarn_beta(name: str, usual: str) -> Meaning:
+    def meaning(value: str, flags: Mapping[str, str]) -> Meaning:
+        return _only(usual, f"--set model.mla_yarn_beta_{name}={value}") if _has_mla(flags) else f"yarn-beta-{name}"
+
+    return meaning
+
+
+def _has_mla(flags: Mapping[str, str]) -> bool:
+    return bool(flags.keys() & {"multi-latent-attention", "multi-head-latent-attention"})
+
 
 _MINDSPEED: dict[str, Meaning] = {
     "tokenizer-name-or-path": "tokenizer-model",
@@ -117,9 +134,7 @@ _MINDSPEED: dict[str, Meaning] = {
     **_each("pre-tockens next-tockens", Refused("--window-size, if they describe a sliding window")),
     "n-shared-experts": _shared_experts,
     "add-dense-bias": Refused("biases on all linear layers, or --add-qkv-bias alone"),
-    "rope-scaling-type": lambda kind, flags: (
-        _YARN if kind == "yarn" else Refused("--use-rope-scaling, which is Llama 3's scaling")
-    ),
+    "rope-scaling-type": _rope_scaling,
     "schedules-method": Refused("--num-layers-per-virtual-pipeline-stage"),
     "fix-router": "moe-router-force-load-balancing",
 }
@@ -137,8 +152,8 @@ _MINDSPEED_LLM: dict[str, Meaning] = {
     "handler-name": _only("GeneralPretrainHandler", "plain text, made into a dataset by `yunmo prepare`"),
     "low-freq-factor": _only("1", "1, as in Llama 3"),
     "high-freq-factor": _only("4", "4, as in Llama 3"),
-    **_each("beta-fast rope-scaling-beta-fast", _only("32", "32, which MLA's YaRN has")),
-    **_each("beta-slow rope-scaling-beta-slow", _only("1", "1, which MLA's YaRN has")),
+    **_each("beta-fast rope-scaling-beta-fast", _yarn_beta("fast", "32")),
+    **_each("beta-slow rope-scaling-beta-slow", _yarn_beta("slow", "1")),
     "rope-scaling-original-max-position-embeddings": "original-max-position-embeddings",
     "no-shared-storage": Dropped("Each node builds the indices that it lacks. --save must be a folder that all see."),
     **_each("workers tokenizer-padding-side", Dropped("The data is tokenized already, by `yunmo prepare`.")),
@@ -180,6 +195,7 @@ _OLDER_MEGATRON: dict[str, Meaning] = {
         "recompute-method": "uniform",
         "recompute-num-layers": 1,
     },
+    "warmup": "lr-warmup-fraction",
     "batch-size": "micro-batch-size",
     "model-parallel-size": "tensor-model-parallel-size",
     **_each(

@@ -24,6 +24,7 @@ def fit_to_flags(
         run = describe(selection)
     except ConfigError:  # the checks will report it
         return selection
+    named = set(request.named)
     for feature, flag in needed_features(run).items() if adds else ():
         providers = [patch.name for patch in catalog if feature in patch.provides]
         if len(providers) == 1 and providers[0] not in request.excluded:
@@ -32,6 +33,16 @@ def fit_to_flags(
                 widened = resolve(wider, catalog, lambda: run.device)
                 reasons = {**widened.reasons, **selection.reasons, providers[0]: flag}
                 request, selection = wider, replace(widened, reasons=reasons)
+    for patch, choose in [(own, hook) for own in selection.patches for hook in own.choosers]:
+        with suppress(ConfigError):
+            given = request.options.get(patch.name, {})
+            chosen = choose(describe(selection), selection.options[patch.name], patch.name in named)
+            if chosen and not chosen.keys() & given.keys():
+                wider = replace(request, options={**request.options, patch.name: {**given, **chosen}})
+                request, selection = (
+                    wider,
+                    replace(resolve(wider, catalog, lambda: run.device), reasons=selection.reasons),
+                )
     for patch in reversed(selection.patches):  # a patch comes after those that it requires
         with suppress(ConfigError):  # another patch, or a setting, needs this one
             run = describe(selection)

@@ -70,6 +70,7 @@ class Patch(Changes):
     """If it changes the maths: its changes that only do so faster. `yunmo verify`'s plain model leaves them out."""
     checks: list[Check] = field(default_factory=list, init=False, repr=False)
     estimates: list[Hook] = field(default_factory=list, init=False, repr=False)
+    choosers: list[Hook] = field(default_factory=list, init=False, repr=False)
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"[a-z][a-z0-9]*(-[a-z0-9]+)*", self.name):
@@ -100,6 +101,14 @@ class Patch(Changes):
         `stage` is a `yunmo_megatron.planning.stage.Stage`. The hook imports neither torch nor Megatron.
         """
         self.estimates.append(hook)
+        return hook
+
+    def choose[F: Hook](self, hook: F) -> F:
+        """`hook(run, options, is_named)` returns options that suit the run's flags, for `plan` and `train`.
+
+        They are taken only if the user has set none of them. `is_named` is false if a flag alone switched the patch on.
+        """
+        self.choosers.append(hook)
         return hook
 
     def problems(self, run: Run) -> Iterator[str]:
