@@ -12,6 +12,7 @@ import numpy as np
 
 from yunmo_megatron.errors import ConfigError
 
+_PROBE = " Fingerprint:\tIt's 12345 été,\n\n  你好!"
 Encoded = tuple[np.ndarray[Any, Any], np.ndarray[Any, Any]]
 """The documents' token ids, concatenated, as `[tokens]`; and each document's length in tokens, as `[documents]`."""
 
@@ -89,9 +90,10 @@ class HuggingFaceTokenizer:
 
     def record(self) -> dict[str, Any]:
         vocabulary = self.tokenizer.get_vocab()
-        probe = self.tokenizer(" Fingerprint:\tIt's 12345 été,\n\n  你好!")["input_ids"]
+        probe = self.tokenizer(_PROBE)["input_ids"]
         fingerprint = hashlib.sha256(json.dumps([sorted(vocabulary.items()), probe, self.eod]).encode()).hexdigest()
-        if vocabulary == {f"<0x{byte:02X}>": byte for byte in range(256)} | {"<|endoftext|>": 256}:
+        bytes_alone = {f"<0x{byte:02X}>": byte for byte in range(256)} | {"<|endoftext|>": 256}
+        if vocabulary == bytes_alone and probe == list(_PROBE.encode()):
             fingerprint = "bytes"  # the byte tokenizer, as an exported model carries it
         size = max(vocabulary.values()) + 1
         return {"name": self.name, "fingerprint": fingerprint[:32], "vocab_size": size, "eod": self.eod}
