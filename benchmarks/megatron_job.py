@@ -77,6 +77,8 @@ class PeerCheck(Callback):
         assert linears and ours <= {"_NoRotary"}, (
             f"the peer has {len(linears)} of Transformer Engine's layers, and {ours}"
         )
+        rules = [module.gated_delta_rule for module in modules if hasattr(module, "gdn_backend")]
+        assert not any(rule.__module__.startswith("yunmo_") for rule in rules), "FLA's GDN needs Triton 3.7.1 on Hopper"
         assert any(linear.fp8 for linear in linears) == bool(get_args().fp8)
         assert set(self.handle.report()) <= {"compat", "kernel-presets", "attention-init"}
 

@@ -1,4 +1,4 @@
-"""Run each KDA layer one segment at a time, and replay the segments for the backward pass."""
+"""Run each KDA or GDN layer one segment at a time, and replay the segments for the backward pass."""
 
 from __future__ import annotations
 
@@ -6,13 +6,12 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from yunmo_megatron import Option, Options, Patch, Settings
-from yunmo_patches import FLA, KDA, MEGATRON, MODEL
+from yunmo_patches import DELTA_LAYER, FLA, KDA, MEGATRON, MODEL
 from yunmo_patches.parts import fla_segments
 
 if TYPE_CHECKING:
-    from megatron.core.ssm.gated_delta_net.kda import KimiDeltaAttention
-
     from yunmo_megatron.planning.stage import Stage
+    from yunmo_patches.mcore.kda import Mixer
 
 patch = Patch(
     "kda-serial",
@@ -37,6 +36,7 @@ patch = Patch(
 )
 patch.include(fla_segments.changes)
 patch.check(lambda run, options: patch.refusals(run.weight_sharding_flags * options["whole_layer"]))
+patch.check(lambda run, options: patch.refusals(["gdn-kernel-backend"] * (run.args.gdn_kernel_backend != "fla")))
 
 
 @patch.estimate
@@ -44,11 +44,11 @@ def estimate_segments(stage: Stage, options: Options) -> None:
     run, execution = stage.run, stage.execution
     execution.recurrence_segment_tokens = run.engine.recurrent_segment_tokens
     if options["whole_layer"] and run.mesh.context == 1 and not run.precision.quantization:
-        execution.mixer_segment_tokens["K"] = run.engine.recurrent_segment_tokens
+        execution.mixer_segment_tokens |= dict.fromkeys("KG", run.engine.recurrent_segment_tokens)
 
 
 @patch.after(f"{KDA}.__init__")
-def segment_delta_rule(mixer: KimiDeltaAttention, settings: Settings) -> None:
+def segment_delta_rule(mixer: Mixer, settings: Settings) -> None:
     from yunmo_megatron.kda import configure_kda_mixer_runtime
     from yunmo_patches.mcore.kda import BySegments, kernels_of
 
@@ -56,6 +56,15 @@ def segment_delta_rule(mixer: KimiDeltaAttention, settings: Settings) -> None:
     reason = BySegments(settings).why_not(mixer)
     settings.note(f"delta rule only ({reason})" if reason else "whole layer")
     settings.note(f"on {kernels_of(mixer, settings)}")
+
+
+@patch.after(f"{DELTA_LAYER}.__init__", name="segment_delta_rule", proof=False)
+def segment_gdn(mixer: Mixer, settings: Settings) -> None:
+    from megatron.core.ssm.gated_delta_net.gdn import GatedDeltaNet
+
+    if isinstance(mixer, GatedDeltaNet):
+        settings.mark_fired("segment_delta_rule")
+        segment_delta_rule(mixer, settings)
 
 
 @patch.setup

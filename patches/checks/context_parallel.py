@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from yunmo_megatron import ConfigError, Options, Run
 from yunmo_megatron.config.degrees import ulysses_degree
 from yunmo_megatron.errors import refusal
+from yunmo_megatron.model.layers import LAYER_KINDS
 from yunmo_patches.checks.layers import why_te_core_stays
 
 if TYPE_CHECKING:
@@ -80,12 +81,12 @@ def _first_problem(run: Run, options: Options) -> str | None:
             and (lack := _te_lacks(run, options, degree))
         ):
             return f"With {reason}, the run has Transformer Engine's core attention, which {lack}."
-    if "K" in geometry.symbols:
+    for kind in (LAYER_KINDS[symbol] for symbol in geometry.symbols if symbol in "KG"):
         heads = run.args.linear_num_key_heads
         if options["kda_mode"] == "headwise" and heads % (tensor * context):
-            return f"{heads} KDA heads do not divide among TP={tensor} x CP={context} ranks."
+            return f"{heads} {kind.name} heads do not divide among TP={tensor} x CP={context} ranks."
         if options["kda_mode"] == "chunkwise" and context > 1 and run.precision.quantization:
-            return "Chunk-wise KDA reads the weights of its projections, so it cannot run them in FP8 or FP4."
+            return f"Chunk-wise {kind.name} reads the weights of its projections, so it cannot run them in FP8 or FP4."
     return None
 
 

@@ -18,6 +18,9 @@ STOCK_CORE_INSTEAD = "Use --no-patch attention-init, or --transformer-impl trans
 
 
 def hybrid_problems(run: Run, options: Options) -> Iterator[str]:
+    keys, values = run.args.linear_num_key_heads, run.args.linear_num_value_heads
+    if "G" in run.geometry.symbols and (min(keys, values) < 1 or values % keys):
+        yield f"Gated DeltaNet's {values} --linear-num-value-heads must be a multiple of its {keys} key heads."
     if not run.geometry.hybrid or "*" not in run.geometry.symbols:
         return
     if "+" in run.geometry.symbols:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import dataclasses
+from typing import TYPE_CHECKING, Any
 
 from yunmo_megatron import Changes, Settings
+from yunmo_patches import DELTA_LAYER
 
 if TYPE_CHECKING:
     from torch import nn
@@ -30,3 +32,17 @@ def centre_on_zero(settings: Settings, norm: nn.RMSNorm | nn.LayerNorm) -> None:
     from yunmo_patches.mcore import zero_centred_norm
 
     zero_centred_norm.centre_on_zero(norm)
+
+
+@changes.before(f"{DELTA_LAYER}.__init__", "self", "config", "submodules", proof=False)
+def plain_gdn_output_norm(arguments: dict[str, Any], settings: Settings) -> None:
+    from megatron.core.ssm.gated_delta_net.gdn import GatedDeltaNet
+    from megatron.core.transformer.spec_utils import ModuleSpec
+
+    from yunmo_patches.mcore.zero_centred_norm import WithPlainScale
+
+    exempt = settings.model.gdn_plain_output_norm and isinstance(arguments["self"], GatedDeltaNet)
+    if exempt and arguments["config"].layernorm_zero_centered_gamma:
+        settings.mark_fired("plain_gdn_output_norm")
+        norm = ModuleSpec(module=WithPlainScale, params={"spec": arguments["submodules"].out_norm})
+        arguments["submodules"] = dataclasses.replace(arguments["submodules"], out_norm=norm)

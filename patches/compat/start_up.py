@@ -7,7 +7,7 @@ from yunmo_megatron import Changes, Settings
 
 changes = Changes()
 
-_KDA_MODULES = ["megatron.core.ssm.gated_delta_net.common", "megatron.core.ssm.gated_delta_net.kda"]
+_KDA_MODULES = [f"megatron.core.ssm.gated_delta_net.{name}" for name in ("common", "kda", "gdn")]
 changes.alias("fla.modules.convolution", "fla.modules.causal_conv1d", importers=_KDA_MODULES)
 changes.alias("fla.modules.l2norm", "fla.modules.norm.l2norm", importers=_KDA_MODULES)
 changes.alias("fla.modules.fused_norm_gate", "fla.modules.norm.fused_norm_gate", importers=_KDA_MODULES)

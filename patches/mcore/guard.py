@@ -9,9 +9,12 @@ from torch import Tensor, nn
 from yunmo_megatron import Settings
 from yunmo_patches.mcore.fp8.linears import IN_FP8
 from yunmo_patches.mcore.hybrid_spec import ReplicatedLinear
+from yunmo_patches.mcore.zero_centred_norm import ZeroCentredRMSNorm
 
 _FP8 = frozenset(IN_FP8.values())
-_PLAIN = frozenset({ColumnParallelLinear, RowParallelLinear, ReplicatedLinear, nn.Conv1d, nn.RMSNorm, *_FP8})
+_PLAIN = frozenset(
+    {ColumnParallelLinear, RowParallelLinear, ReplicatedLinear, nn.Conv1d, nn.RMSNorm, ZeroCentredRMSNorm, *_FP8}
+)
 _TE_WRAPPERS = "megatron.core.extensions.transformer_engine"
 _PLAIN_TE = frozenset(
     {

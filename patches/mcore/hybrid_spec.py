@@ -1,4 +1,4 @@
-"""The hybrid stack (KDA, MLA, attention, MLP, experts) from Megatron's local layers.
+"""The hybrid stack (KDA, GDN, MLA, attention, MLP, experts) from Megatron's local layers.
 
 Checkpoint keys are those of the stock Transformer Engine stack, so checkpoints move between the two.
 """
@@ -13,6 +13,7 @@ from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
 from megatron.core.models.backends import get_backend
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_submodules
 from megatron.core.models.hybrid.hybrid_block import HybridStack, HybridStackSubmodules
+from megatron.core.ssm.gated_delta_net import GatedDeltaNet, GatedDeltaNetSubmodules
 from megatron.core.ssm.gated_delta_net.kda import KimiDeltaAttention, KimiDeltaAttentionSubmodules
 from megatron.core.ssm.mlp_layer import MLPLayer
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
@@ -108,10 +109,14 @@ def local_hybrid_spec(model_config: HybridModelConfig) -> ModuleSpec:
         out_norm=norm,
         out_proj=RowParallelLinear,
     )
+    gdn = GatedDeltaNetSubmodules(in_proj=ColumnParallelLinear, out_norm=norm, out_proj=RowParallelLinear)
     mtp_layer = get_mtp_layer_spec_for_backend(None, get_backend("local"))
     mtp_layer.submodules.enorm = mtp_layer.submodules.hnorm = mtp_layer.submodules.layer_norm = norm
     submodules = HybridStackSubmodules(
         kda_layer=mixer(ModuleSpec(module=KimiDeltaAttention, submodules=kda)),
+        gdn_layer=mixer(
+            ModuleSpec(module=GatedDeltaNet, submodules=gdn), input_layernorm="self_attention.in_proj.layer_norm_"
+        ),
         mla_layer=mixer(local(multi_latent_attention=True).self_attention),
         attention_layer=mixer(dense.self_attention, input_layernorm="self_attention.linear_qkv.layer_norm_"),
         mlp_layer=feed_forward(MLPLayer, dense.mlp, pre_mlp_layernorm="mlp.linear_fc1.layer_norm_"),

@@ -1,4 +1,4 @@
-"""Megatron's KDA layer on `KdaLayer`: which path a call takes, and the tensor-parallel communication around it."""
+"""Megatron's KDA and GDN layers on `KdaLayer`: which path a call takes, and the tensor-parallel communication."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from megatron.core.ssm.gated_delta_net.gdn import GatedDeltaNet
 from megatron.core.ssm.gated_delta_net.kda import KimiDeltaAttention
 from megatron.core.tensor_parallel import mappings
 from megatron.core.utils import ensure_params_ready
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 
 from yunmo_megatron import ConfigError, Settings
 from yunmo_megatron.kda import context_parallel
+from yunmo_megatron.kda.gdn import GdnLayer
 from yunmo_megatron.kda.kernels import why_not_ours
 from yunmo_megatron.kda.layer import KdaLayer, KdaWeights
 from yunmo_megatron.kda.runtime import segment_tokens_of
@@ -23,7 +25,9 @@ from yunmo_patches.mcore.fp8.linears import Fp8Linear
 from yunmo_patches.mcore.guard import why_not_bypass
 from yunmo_patches.mcore.memory.segment_call import SegmentCall, Segmenter
 from yunmo_patches.mcore.packing import documents_of
+from yunmo_patches.mcore.zero_centred_norm import is_zero_centred
 
+type Mixer = KimiDeltaAttention | GatedDeltaNet
 Compute = Callable[[KdaLayer, Tensor, Documents | None], Tensor]
 """From the layer, its `[b, s, hidden]` input and the documents, to this tensor-parallel rank's share of the output."""
 
@@ -34,7 +38,7 @@ class KdaPath:
 
     settings: Settings
 
-    def choose(self, mixer: KimiDeltaAttention, call: SegmentCall | None) -> Compute | None:
+    def choose(self, mixer: Mixer, call: SegmentCall | None) -> Compute | None:
         """How this path computes the call; None leaves it to the next path, and at last to Megatron's own code."""
         raise NotImplementedError
 
@@ -42,15 +46,17 @@ class KdaPath:
 class AcrossRanks(KdaPath):
     """Context parallelism."""
 
-    def choose(self, mixer: KimiDeltaAttention, call: SegmentCall | None) -> Compute | None:
+    def choose(self, mixer: Mixer, call: SegmentCall | None) -> Compute | None:
         group, mode = mixer.pg_collection.cp, self.settings.options["kda_mode"]
         if group.size() == 1:
             return None
         self.settings.mark_fired("spread_kda")
         if reason := why_not_kda_layer(mixer, self.settings):
             if mode == "chunkwise":
-                raise ConfigError(f"Chunk-wise KDA cannot serve a layer with {reason}. Set ulysses.kda_mode=headwise.")
-            self.settings.note(f"KDA through Megatron's own all-to-all ({reason})")
+                raise ConfigError(
+                    f"Chunk-wise {name_of(mixer)} cannot serve a layer with {reason}. Set ulysses.kda_mode=headwise."
+                )
+            self.settings.note(f"{name_of(mixer)} through Megatron's own all-to-all ({reason})")
             return None
         return lambda layer, x, documents: getattr(context_parallel, mode)(layer, x, group, documents)
 
@@ -58,19 +64,23 @@ class AcrossRanks(KdaPath):
 class BySegments(KdaPath, Segmenter):
     """The whole layer, one segment of the sequence at a time."""
 
-    def why_not(self, mixer: KimiDeltaAttention) -> str | None:
+    def why_not(self, mixer: Mixer) -> str | None:
         """The reason why only the delta rule goes by segments, and not the rest of the layer."""
         if not self.settings.options["whole_layer"]:
             return "as set"
         return "context parallelism" if mixer.pg_collection.cp.size() > 1 else why_not_kda_layer(mixer, self.settings)
 
     def segments(self, mixer: nn.Module, documents: Documents | None, tokens: int) -> list[Segment]:
-        if not isinstance(mixer, KimiDeltaAttention) or not segment_tokens_of(mixer) or self.why_not(mixer):
+        if (
+            not isinstance(mixer, KimiDeltaAttention | GatedDeltaNet)
+            or not segment_tokens_of(mixer)
+            or self.why_not(mixer)
+        ):
             return []
         gathered = tokens * (mixer.tp_group.size() if mixer.config.sequence_parallel else 1)
         return plan_segments((documents or Documents((0, gathered))).bounds, segment_tokens_of(mixer))
 
-    def choose(self, mixer: KimiDeltaAttention, call: SegmentCall | None) -> Compute | None:
+    def choose(self, mixer: Mixer, call: SegmentCall | None) -> Compute | None:
         size = segment_tokens_of(mixer)
         if reason := self.why_not(mixer):
             self.settings.note(f"delta rule only ({reason})")
@@ -83,7 +93,7 @@ class BySegments(KdaPath, Segmenter):
 class WithoutCopies(KdaPath):
     """The whole sequence at once, with no copies between the projections and the kernels."""
 
-    def choose(self, mixer: KimiDeltaAttention, call: SegmentCall | None) -> Compute | None:
+    def choose(self, mixer: Mixer, call: SegmentCall | None) -> Compute | None:
         if mixer.pg_collection.cp.size() > 1:
             return None
         fuses = mixer.config.gradient_accumulation_fusion
@@ -91,13 +101,15 @@ class WithoutCopies(KdaPath):
             self.settings.mark_idle("kda_without_copies", reason)
             return None
         self.settings.mark_fired("kda_without_copies")
+        if isinstance(mixer, GatedDeltaNet):
+            self.settings.note(f"GDN on {kernels_of(mixer, self.settings)}")
         return KdaLayer.__call__
 
 
 def forward(
     original: Callable[..., Any],
     settings: Settings,
-    mixer: KimiDeltaAttention,
+    mixer: Mixer,
     hidden: Tensor,
     args: tuple[object, ...],
     kwargs: dict[str, Any],
@@ -110,18 +122,21 @@ def forward(
         return original(mixer, hidden, *args, **kwargs)
     named = dict(zip(("attention_mask", "inference_context", "packed_seq_params"), args, strict=False)) | kwargs
     if named.get("inference_context") is not None:
+        if isinstance(mixer, GatedDeltaNet):
+            return original(mixer, hidden, *args, **kwargs)
         raise NotImplementedError("Megatron's KDA layer does not support inference.")
     return _run(mixer, hidden, documents_of(named.get("packed_seq_params")), compute), None
 
 
-def why_not_kda_layer(mixer: KimiDeltaAttention, settings: Settings) -> str | None:
+def why_not_kda_layer(mixer: Mixer, settings: Settings) -> str | None:
     """What this mixer has that `KdaLayer` cannot compute, if anything."""
     config = mixer.config
     for present, name in (
         (mixer.bias or mixer.conv_bias, "biases"),
         (not mixer.use_qk_l2norm, "unnormalized queries and keys"),
         (mixer.activation not in ("silu", "swish"), "an activation other than SiLU"),
-        (config.normalization != "RMSNorm" or config.layernorm_zero_centered_gamma, "a norm other than plain RMSNorm"),
+        (config.normalization != "RMSNorm", "a norm other than RMSNorm"),
+        (getattr(mixer, "gdn_backend", "fla") != "fla", f"--gdn-kernel-backend {config.gdn_kernel_backend}"),
         (mixer.recompute_gdn or mixer.recompute_norm_out, "selective recompute"),
     ):
         if present:
@@ -129,7 +144,11 @@ def why_not_kda_layer(mixer: KimiDeltaAttention, settings: Settings) -> str | No
     return why_not_bypass(mixer.children(), settings, in_fp8=True)
 
 
-def kernels_of(mixer: KimiDeltaAttention, settings: Settings) -> str:
+def name_of(mixer: Mixer) -> str:
+    return "GDN" if isinstance(mixer, GatedDeltaNet) else "KDA"
+
+
+def kernels_of(mixer: Mixer, settings: Settings) -> str:
     """Whose kernels `chunk_kda` takes for this mixer, as words for the start-up table."""
     if settings.device != "cuda":
         return "the PyTorch reference"
@@ -144,7 +163,7 @@ def _one_segment(call: SegmentCall, layer: KdaLayer, x: Tensor, documents: Docum
     return out
 
 
-def _run(mixer: KimiDeltaAttention, hidden: Tensor, documents: Documents | None, compute: Compute) -> Tensor:
+def _run(mixer: Mixer, hidden: Tensor, documents: Documents | None, compute: Compute) -> Tensor:
     """`[s, b, hidden]` to the same, with the tensor-parallel communication done once, around the whole layer."""
     group, scattered = mixer.tp_group, mixer.config.sequence_parallel
     ensure_params_ready(mixer.parameters())  # the sub-modules' hooks, which would wait for these, do not run
@@ -159,32 +178,32 @@ def _run(mixer: KimiDeltaAttention, hidden: Tensor, documents: Documents | None,
     return mappings.reduce_from_tensor_model_parallel_region(out, group) if group.size() > 1 else out
 
 
-def _as_kda_layer(mixer: KimiDeltaAttention) -> KdaLayer:
+def _as_kda_layer(mixer: Mixer) -> KdaLayer:
     def replicated(weight: Tensor) -> Tensor:
         if mixer.config.sequence_parallel or mixer.tp_group.size() == 1:  # Megatron then sums the gradient itself
             return weight
         return mappings.copy_to_tensor_model_parallel_region(weight, mixer.tp_group)
 
-    gates: list[Tensor] = []
-    if mixer.two_stage_gates:
+    in_proj, gates, is_kda = mixer.in_proj, list[Tensor](), isinstance(mixer, KimiDeltaAttention)
+    if is_kda and mixer.two_stage_gates:
         gates = [replicated(mixer.f_a_proj.weight), mixer.f_b_proj.weight]
         gates += [replicated(mixer.g_a_proj.weight), mixer.g_b_proj.weight]
-    in_proj = mixer.in_proj
     weights = KdaWeights(
         in_proj.weight,
-        mixer.beta_proj.weight,
+        mixer.beta_proj.weight if is_kda else None,
         mixer.conv1d.weight,
         mixer.A_log,
         mixer.dt_bias,
-        mixer.out_norm.weight,
+        1 + mixer.out_norm.weight.float() if is_zero_centred(mixer.out_norm) else mixer.out_norm.weight,
         mixer.out_proj.weight,
         *gates,
     )
-    return KdaLayer(
-        weights=weights,
-        norm_eps=mixer.config.layernorm_epsilon,
-        safe_gate=mixer.config.kda_safe_gate,
-        lower_bound=mixer.config.kda_lower_bound,
-        kernel=mixer.gated_delta_rule,
-        quantizer=in_proj.quantizer if isinstance(in_proj, Fp8Linear) else None,
-    )
+    shared: dict[str, Any] = {
+        "weights": weights,
+        "norm_eps": mixer.config.layernorm_epsilon,
+        "kernel": mixer.gated_delta_rule if is_kda or segment_tokens_of(mixer) else None,
+        "quantizer": in_proj.quantizer if isinstance(in_proj, Fp8Linear) else None,
+    }
+    if is_kda:
+        return KdaLayer(**shared, safe_gate=mixer.config.kda_safe_gate, lower_bound=mixer.config.kda_lower_bound)
+    return GdnLayer(**shared, key_width=mixer.key_head_dim)

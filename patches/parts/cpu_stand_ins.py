@@ -39,6 +39,7 @@ for _name in (
 _stand_in("megatron.core.tensor_parallel.random:_set_cuda_rng_state", _DEVICE, "set_rng_state")
 
 _stand_in("fla.ops.kda:chunk_kda", _REFERENCE, "reference_chunk_kda")
+_stand_in("fla.ops.gated_delta_rule:chunk_gated_delta_rule", _REFERENCE, "reference_chunk_kda")
 _stand_in("fla.modules.causal_conv1d:causal_conv1d", _REFERENCE, "causal_conv1d")
 _stand_in("fla.modules.norm.l2norm:l2norm", _REFERENCE, "l2norm")
 _stand_in("fla.modules.norm.fused_norm_gate:rms_norm_gated", _REFERENCE, "rms_norm_gated")

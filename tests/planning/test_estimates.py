@@ -4,6 +4,8 @@ import json
 import shlex
 
 import pytest
+import torch
+import transformers
 
 from tests.runs import tensors, train, yunmo
 from yunmo_megatron.cli import main
@@ -57,8 +59,25 @@ def test_the_weights_of_published_models(plan, flags, published):
 
 
 @pytest.mark.parametrize(
+    ("recipe", "world", "model_type", "fields"),
+    [
+        ("llama-3-8b", 4, "llama", {"vocab_size": 128_256, "intermediate_size": 14_336, "num_key_value_heads": 8}),
+        ("qwen3-30b-a3b", 16, "qwen3_moe", {"num_hidden_layers": 48, "head_dim": 128}),
+        ("qwen3-next-80b-a3b", 32, "qwen3_next", {}),
+    ],
+)
+def test_a_recipe_fits_and_has_the_weights_of_transformers_model(plan, recipe, world, model_type, fields):
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(model_type, **fields))
+    answer = plan(f"--recipe {recipe} --world-size {world}")
+    assert answer["fits"] and answer["parameters"] == pytest.approx(model.num_parameters(), rel=1e-4)
+
+
+@pytest.mark.parametrize(
     "flags",
     [
+        "--hybrid-layer-pattern G-*- --linear-num-key-heads 2 --linear-num-value-heads 4 --linear-key-head-dim 8 "
+        "--linear-value-head-dim 12",
         "--num-layers 4 --num-experts 4 --moe-layer-freq [0]*3+[1] --moe-ffn-hidden-size 32",
         "--num-layers 4 --num-experts 4 --moe-layer-freq 2 --moe-shared-expert-intermediate-size 64",
         "--mtp-num-layers 1",
@@ -77,7 +96,6 @@ def test_the_count_is_that_of_the_model_that_megatron_builds(capsys, start, flag
 @pytest.mark.parametrize(
     ("flags", "unknown", "cause"),
     [
-        ("--recipe hybrid-1b --hybrid-layer-pattern G-+-", "parameters", "Gated DeltaNet"),
         ("--recipe hybrid-1b --hybrid-layer-pattern M-+-", "parameters", "Mamba"),
         (
             "--recipe dense-1b --use-megatron-fsdp --ckpt-format fsdp_dtensor --no-patch fused-ops,fused-loss",

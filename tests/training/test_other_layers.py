@@ -74,7 +74,7 @@ def test_a_transformer_engine_that_cannot_load_costs_one_line(broken_te):
         ("--recipe dense-1b --moe-grouped-gemm --attention-backend flash", "local", "default"),
         ("--recipe kimi-linear-48b --transformer-impl transformer_engine", "transformer_engine", "--transformer-impl"),
         ("--recipe hybrid-1b --fp8-format hybrid", "transformer_engine", "--fp8-format"),
-        ("--recipe hybrid-1b --hybrid-layer-pattern G-+-", "transformer_engine", "Gated DeltaNet"),
+        ("--recipe hybrid-1b --hybrid-layer-pattern M-+-", "transformer_engine", "Mamba"),
         (
             "--recipe dense-1b --transformer-impl transformer_engine --patch ulysses --tensor-model-parallel-size 2 "
             "--context-parallel-size 8",

@@ -2,7 +2,8 @@
 
 KDA is a linear attention: each head updates a fixed-size state, token by token, with a gated delta rule. The GPU
 kernels are our own on Hopper (`chunks`), and flash-linear-attention's (FLA) elsewhere. Tensors have FLA's batch-first
-layout `[b, s, h, d]`: batch, tokens, heads and head dimension.
+layout `[b, s, h, d]`: batch, tokens, heads and head dimension. Gated DeltaNet (`gdn`) is the same rule with one decay
+for each head, and shares this code.
 """
 
 from yunmo_megatron.kda.kernels import chunk_kda

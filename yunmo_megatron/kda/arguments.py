@@ -32,6 +32,14 @@ class Call(NamedTuple):
     chunk_size: int = 64
 
 
+def as_kda(call: Call) -> Call:
+    """A call of Gated DeltaNet as one of KDA: with a decay for each channel, and a key head for each value head."""
+    repeats, width = call.v.shape[2] // call.q.shape[2], call.q.shape[3]
+    q, k = (x if repeats == 1 else x[:, :, :, None].expand(-1, -1, -1, repeats, -1).flatten(2, 3) for x in call[:2])
+    dt_bias = None if call.dt_bias is None else call.dt_bias[:, None].expand(-1, width).flatten()
+    return call._replace(q=q, k=k, g=call.g[..., None].expand(*call.g.shape, width), dt_bias=dt_bias)
+
+
 def document_bounds(x: Tensor, cu_seqlens: Tensor | None) -> list[int]:
     """The token offsets of the documents in each sample of `x`, `[b, s, ...]`. Documents may be empty."""
     batch, tokens = x.shape[:2]
@@ -57,7 +65,15 @@ def checked_bounds(call: Call) -> list[int]:
     (batch, tokens, _, width), (heads, values) = call.q.shape, call.v.shape[2:]
     state = (batch * (len(bounds) - 1), heads, *((values, width) if call.state_v_first else (width, values)))
     rows = batch, tokens, heads
-    shapes = {"k": call.q.shape, "v": (*rows, values), "g": (*rows, width), "beta": rows, "initial_state": state}
+    shapes = {
+        "k": call.q.shape,
+        "v": (*rows, values),
+        "g": (*rows, width)[: max(3, call.g.dim())],
+        "beta": rows,
+        "initial_state": state,
+    }
+    if heads % call.q.shape[2]:
+        raise ValueError(f"{heads} value heads do not divide among {call.q.shape[2]} key heads")
     for name, shape in shapes.items():
         if (tensor := getattr(call, name)) is not None and tensor.shape != shape:
             raise ValueError(f"{name} must be {tuple(shape)}, got {tuple(tensor.shape)}")

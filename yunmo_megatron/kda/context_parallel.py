@@ -1,4 +1,4 @@
-"""Context parallelism for a KDA layer, over a sequence that is sharded in Megatron's zigzag layout.
+"""Context parallelism for a KDA or GDN layer, over a sequence that is sharded in Megatron's zigzag layout.
 
 Each rank gets a partial gradient for the weights. The caller sums these over the ranks, as under data parallelism.
 """
@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import FunctionCtx
 
-from yunmo_megatron.kda.layer import KdaLayer, Projected
+from yunmo_megatron.kda.layer import KdaLayer, Projected, channels_of
 from yunmo_megatron.sequence import Documents, gather_sequence, scatter_sequence, zigzag_chunks
 from yunmo_megatron.sequence.zigzag import zigzag_order
 
@@ -28,16 +28,16 @@ def headwise(layer: KdaLayer, x: Tensor, group: dist.ProcessGroup, documents: Do
         documents: The packed documents of the whole sequence.
     """
     ranks, rank, w = group.size(), group.rank(), layer.weights
-    if len(w.A_log) % ranks:
+    parts = layer.project(x)
+    if parts.k.shape[2] % ranks:
         raise ValueError(
-            f"{len(w.A_log)} KDA heads do not divide among {ranks} ranks; "
+            f"{parts.k.shape[2]} KDA heads do not divide among {ranks} ranks; "
             "use chunk-wise KDA (ulysses.kda_mode=chunkwise)"
         )
     order = zigzag_order(x.shape[1] * ranks, ranks, x.device, documents)
-    parts = layer.project(x)
     sent = [part.transpose(0, 1).unflatten(2, (ranks, -1)) for part in parts[:5]]
     q, k, v, decay, beta = (part.transpose(0, 1) for part in gather_sequence(sent, group, order)())
-    conv = w.conv.unflatten(0, (3, ranks, -1))[:, rank].flatten(0, 1)
+    conv = torch.cat([taps.chunk(ranks)[rank] for taps in w.conv.split(channels_of(parts[:3]))])
     local_weights = w._replace(conv=conv, A_log=w.A_log.chunk(ranks)[rank], dt_bias=w.dt_bias.chunk(ranks)[rank])
     local_layer = replace(layer, weights=local_weights)
     out, _ = local_layer.recur(
@@ -112,7 +112,7 @@ def _affine_maps(
         first piece, or None if the chunk starts a document. Then `[B | M]`, `[b, h, dk, dv + dk]`, such that the
         final state is B + M S.
     """
-    batch, _, heads, width = parts.k.shape
+    (batch, _, heads, _), width = parts.v.shape, parts.k.shape[3]
     state_dtype = torch.promote_types(parts.k.dtype, torch.float32)
     cuts = sorted({0, documents.bounds[1] * resumes, documents.bounds[-2], documents.total})
     outs, readout = [], None
@@ -120,7 +120,7 @@ def _affine_maps(
         piece = Projected(*(part[:, start:stop] for part in parts))
         depends_on_state, initial, v = resumes and start == 0, None, piece.v
         if depends_on_state:
-            v = torch.cat([v, torch.zeros_like(piece.k)], dim=-1)
+            v = torch.cat([v, v.new_zeros(*v.shape[:3], width)], dim=-1)
             initial = piece.k.new_zeros((batch, heads, width, v.shape[-1]), dtype=state_dtype)
             initial[..., -width:] = torch.eye(width, dtype=state_dtype, device=v.device)
         out, state = layer.recur(

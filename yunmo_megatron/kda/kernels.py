@@ -9,7 +9,7 @@ from torch import Tensor
 
 from yunmo_megatron import hopper
 from yunmo_megatron.kda import reference
-from yunmo_megatron.kda.arguments import Call, document_bounds, end_to_end
+from yunmo_megatron.kda.arguments import Call, as_kda, document_bounds, end_to_end
 from yunmo_megatron.sequence import Documents
 
 _OPTIONS = frozenset(Call._fields)
@@ -34,7 +34,7 @@ def kernels_for(tensor: Tensor) -> Kernels:
 def chunk_kda(q: Tensor, *args: Any, **options: Any) -> tuple[Tensor, Tensor | None]:
     """FLA's `chunk_kda` on the fastest kernels that serve the call. `reference_chunk_kda` describes the arguments.
 
-    Ours serve what `why_not_ours` accepts, given `use_qk_l2norm_in_kernel` and as many key heads as value heads.
+    Ours serve what `why_not_ours` accepts, given `use_qk_l2norm_in_kernel` and, for KDA, no shared key heads.
     """
     return kernels_for(q).chunk_kda(q, *args, **options)
 
@@ -44,6 +44,13 @@ def why_not_ours(device: torch.device, dtype: torch.dtype, key_width: int, value
     if reason := _obstacle(device, dtype):
         return reason
     return None if key_width in (64, 128) and value_width in (64, 128) else f"heads of {key_width} x {value_width}"
+
+
+def fla_lacks_gdn() -> bool:
+    """Whether FLA refuses Gated DeltaNet's backward pass, which some Triton releases compile wrongly for Hopper."""
+    from fla.utils import IS_NVIDIA_HOPPER, TRITON_ABOVE_3_7_1
+
+    return IS_NVIDIA_HOPPER and not TRITON_ABOVE_3_7_1
 
 
 @contextmanager
@@ -82,7 +89,8 @@ def _obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
 
 def _is_ours(call: Call) -> bool:
     q, k, v = call[:3]
-    usual = call.use_qk_l2norm_in_kernel and not call.return_intermediate_states and q.shape[2] == v.shape[2]
+    usual = call.use_qk_l2norm_in_kernel and not call.return_intermediate_states
+    usual &= q.shape[2] == v.shape[2] or call.g.dim() == 3
     alike = q.dtype == k.dtype == v.dtype and q.numel() > 0
     return usual and alike and not why_not_ours(q.device, q.dtype, q.shape[3], v.shape[3])
 
@@ -90,6 +98,8 @@ def _is_ours(call: Call) -> bool:
 def _delta_rule(*args: Any, **options: Any) -> tuple[Tensor, Tensor | None]:
     foreign = [options[name] for name in options.keys() - _OPTIONS]
     call = Call(*args, **{name: value for name, value in options.items() if name in _OPTIONS})
+    if call.g.dim() == 3:
+        return _one_decay_a_head(call, {name: options[name] for name in options.keys() - _OPTIONS})
     if _is_ours(call) and all(value is None or value is False for value in foreign):
         from yunmo_megatron.kda.chunks.operator import delta_rule
 
@@ -97,6 +107,20 @@ def _delta_rule(*args: Any, **options: Any) -> tuple[Tensor, Tensor | None]:
     from fla.ops.kda import chunk_kda
 
     return chunk_kda(*args, **options)
+
+
+def _one_decay_a_head(call: Call, foreign: dict[str, Any]) -> tuple[Tensor, Tensor | None]:
+    """Gated DeltaNet: on our kernels for it, or FLA's, or else on those for KDA."""
+    plain = not (call.use_gate_in_kernel or call.use_beta_sigmoid_in_kernel or any(foreign.values()))
+    if plain and _is_ours(call):
+        from yunmo_megatron.kda.gdn_operator import gated_delta_rule
+
+        return gated_delta_rule(call)
+    if not fla_lacks_gdn() and call.lower_bound is None:
+        from fla.ops.gated_delta_rule import chunk_gated_delta_rule
+
+        return chunk_gated_delta_rule(**call._asdict(), **foreign)
+    return _delta_rule(**as_kda(call)._asdict(), **foreign)
 
 
 def _direct_gradients(

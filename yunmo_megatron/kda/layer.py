@@ -7,7 +7,7 @@ heads' partial output, which the caller sums over the ranks.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple, cast
+from typing import Any, ClassVar, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -27,8 +27,8 @@ class KdaWeights(NamedTuple):
 
     in_proj: Tensor
     """`[5 * h * d, hidden]` for q, k, v, the decay and the output gate; `[3 * h * d, hidden]` with low-rank pairs."""
-    beta_proj: Tensor
-    """`[h, hidden]`: gives beta, the delta rule's step size, before its sigmoid."""
+    beta_proj: Tensor | None
+    """`[h, hidden]`: gives beta, the delta rule's step size, before its sigmoid. None only for a `GdnLayer`."""
     conv: Tensor
     """`[3 * h * d, 1, kernel_size]`: the depthwise convolution of q, k and v."""
     A_log: Tensor
@@ -76,6 +76,7 @@ class KdaLayer:
     lower_bound: float | None = None
     kernel: Callable[..., Any] | None = None
     quantizer: fp8.Quantizer | None = None
+    gate_activation: ClassVar[str] = "sigmoid"
 
     @property
     def lookback(self) -> int:
@@ -145,13 +146,14 @@ class KdaLayer:
                 these tokens, and so are longer than the other results.
         """
         w, heads = self.weights, len(self.weights.A_log)
+        assert w.beta_proj is not None
         extended = x if earlier is None else torch.cat([earlier, x], dim=1)
         if w.f_a_proj is None or w.f_b_proj is None or w.g_a_proj is None or w.g_b_proj is None:
             q, k, v, *rest = self._project(extended, w.in_proj, 5, w.beta_proj)
-            decay, gate, beta = (_last_tokens(part, x.shape[1]) for part in rest)
+            decay, gate, beta = (last_tokens(part, x.shape[1]) for part in rest)
         else:
             q, k, v, *rest = self._project(extended, w.in_proj, 3, w.f_a_proj, w.g_a_proj, w.beta_proj)
-            low_rank_decay, low_rank_gate, beta = (_last_tokens(part, x.shape[1]) for part in rest)
+            low_rank_decay, low_rank_gate, beta = (last_tokens(part, x.shape[1]) for part in rest)
             (decay,), (gate,) = project(low_rank_decay, [w.f_b_proj]), project(low_rank_gate, [w.g_b_proj])
         return Projected(*(part.unflatten(-1, (heads, -1)) for part in (q, k, v, decay, beta, gate)))
 
@@ -166,9 +168,9 @@ class KdaLayer:
         convolution, packing = kernels_for(qkv[0]).causal_conv1d, document_arguments(documents, qkv[0].device)
         outs = [
             convolution(part.flatten(2), taps, activation="silu", **packing)[0].view(part.shape)
-            for part, taps in zip(qkv, self.weights.conv.squeeze(1).chunk(3), strict=True)
+            for part, taps in zip(qkv, self.weights.conv.squeeze(1).split(channels_of(qkv)), strict=True)
         ]
-        return [_last_tokens(out, keep or out.shape[1]) for out in outs]
+        return [last_tokens(out, keep or out.shape[1]) for out in outs]
 
     def recur(
         self, qkv: Sequence[Tensor], gates: Projected, documents: Documents | None, **options: object
@@ -183,22 +185,28 @@ class KdaLayer:
         """
         return (self.kernel or kernels_for(qkv[0]).chunk_kda)(
             *qkv,
-            gates.decay,
-            gates.beta.squeeze(-1).to(torch.promote_types(qkv[0].dtype, torch.float32)).sigmoid(),
-            A_log=self.weights.A_log,
-            dt_bias=self.weights.dt_bias,
+            beta=gates.beta.squeeze(-1).to(torch.promote_types(qkv[0].dtype, torch.float32)).sigmoid(),
             use_qk_l2norm_in_kernel=True,
-            use_gate_in_kernel=True,
-            safe_gate=self.safe_gate,
-            lower_bound=self.lower_bound,
+            **self.decay_arguments(gates.decay),
             **document_arguments(documents, qkv[0].device),
             **options,
         )
 
+    def decay_arguments(self, decay: Tensor) -> dict[str, object]:
+        """The arguments of `chunk_kda` that give the log decay, from `Projected.decay`."""
+        return {
+            "g": decay,
+            "A_log": self.weights.A_log,
+            "dt_bias": self.weights.dt_bias,
+            "use_gate_in_kernel": True,
+            "safe_gate": self.safe_gate,
+            "lower_bound": self.lower_bound,
+        }
+
     def output(self, out: Tensor, gate: Tensor) -> Tensor:
         """Apply the gated RMSNorm and output projection: `out` and `gate`, `[b, s, h, d]`, give `[b, s, hidden]`."""
         norm = kernels_for(out).rms_norm_gated
-        normed = norm(out, gate, self.weights.norm, None, activation="sigmoid", eps=self.norm_eps)
+        normed = norm(out, gate, self.weights.norm, None, activation=self.gate_activation, eps=self.norm_eps)
         return self._project(normed.flatten(2), self.weights.out_proj, 1)[0]
 
     def _project(self, x: Tensor, large: Tensor, parts: int, *small: Tensor) -> tuple[Tensor, ...]:
@@ -208,5 +216,10 @@ class KdaLayer:
         return fp8.linear(x, large, self.quantizer, parts=parts, exclusive=True) + (project(x, small) if small else ())
 
 
-def _last_tokens(tensor: Tensor, tokens: int) -> Tensor:
+def channels_of(parts: Sequence[Tensor]) -> list[int]:
+    """`h * d` for each of `parts`, `[b, s, h, d]`."""
+    return [part.shape[2] * part.shape[3] for part in parts]
+
+
+def last_tokens(tensor: Tensor, tokens: int) -> Tensor:
     return tensor if tensor.shape[1] == tokens else tensor[:, -tokens:]

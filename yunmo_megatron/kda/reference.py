@@ -63,7 +63,7 @@ def reference_chunk_kda(
         q: Queries, `[b, s, h, dk]`.
         k: Keys, `[b, s, h, dk]`.
         v: Values, `[b, s, hv, dv]`, where `hv` is a multiple of `h`.
-        g: The logarithm of the decay, `[b, s, hv, dk]`.
+        g: The logarithm of the decay, `[b, s, hv, dk]`; or `[b, s, hv]` for Gated DeltaNet, whose heads have one each.
         beta: The delta rule's step size, `[b, s, hv]`.
         scale: The factor on the queries. None means `dk ** -0.5`.
         initial_state: `[n, hv, dk, dv]`, for `n` samples or packed documents. None means zeros.
@@ -79,7 +79,7 @@ def reference_chunk_kda(
         cu_seqlens: `[n + 1]`: the token offsets of packed documents. Needs a batch of one.
         cu_seqlens_cpu: A CPU copy of `cu_seqlens`, which saves FLA a wait for the GPU; it has no effect here.
         A_log: `[hv]`, for `use_gate_in_kernel`.
-        dt_bias: `[hv * dk]`, for `use_gate_in_kernel`.
+        dt_bias: `[hv * dk]` or `[hv]`, like `g`, for `use_gate_in_kernel`.
         chunk_size: Tokens in a chunk of FLA's kernels; it has no effect here.
         **unsupported: See `refuse_unsupported`.
 
@@ -93,6 +93,7 @@ def reference_chunk_kda(
         raise ValueError(f"cu_seqlens needs a batch of one, got {len(q)}")
     dtype = q.dtype
     q, k, v, g, beta = (_at_least_fp32(x) for x in (q, k, v, g, beta))
+    g = g[..., None] if g.dim() == 3 else g
     if use_qk_l2norm_in_kernel:
         q, k = l2norm(q), l2norm(k)
     if use_gate_in_kernel:

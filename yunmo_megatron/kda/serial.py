@@ -57,7 +57,7 @@ def serial_chunk_kda(
         q: Queries, `[b, s, h, dk]`.
         k: Keys, `[b, s, h, dk]`.
         v: Values, `[b, s, hv, dv]`.
-        g: The logarithm of the decay, `[b, s, hv, dk]`.
+        g: The logarithm of the decay, `[b, s, hv, dk]` or `[b, s, hv]`.
         beta: The delta rule's step size, `[b, s, hv]`.
         disable_recompute: Must be False, unless `official_forward_serial_backward` is False.
         return_intermediate_states: Must be False.
@@ -144,7 +144,7 @@ def serial_chunk_kda(
             return *dinputs, None, dA_log, ddt_bias, dstate
         return *dinputs, dstate, dA_log, ddt_bias
 
-    pieces, direct_gradients = [], direct_gradients_for(q, k, v)
+    pieces, direct_gradients = [], direct_gradients_for(q, k, v) if g.dim() == 4 else None
     for segment in plan_segments(documents.bounds, segment_size):
         rows = slice(None), segment.rows
         states = slice(batch * segment.documents.start, batch * segment.documents.stop)

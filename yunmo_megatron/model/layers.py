@@ -90,7 +90,7 @@ class LayerKind:
 
 
 class StateSpace(LayerKind):
-    classes: Sequence[str] = "GatedDeltaNet", "GatedDeltaNet2", "MambaMixer"
+    classes: Sequence[str] = "GatedDeltaNet2", "MambaMixer"
 
     def muon_matrices(self, module: MegatronModule, linear: str, rows: int) -> Sequence[int] | None:
         return getattr(module, "in_proj_split_sections", None) if linear == "in_proj" else None
@@ -104,6 +104,7 @@ class StateSpace(LayerKind):
 class Kda(StateSpace):
     needs_te = False
     classes = ("KimiDeltaAttention",)
+    symbol = "K"
 
     def width(self, geometry: Geometry) -> int:
         return geometry.args.linear_num_key_heads * geometry.args.linear_key_head_dim
@@ -122,7 +123,7 @@ class Kda(StateSpace):
         return 6 * 3 * self.width(geometry) * geometry.args.linear_value_head_dim
 
     def activations(self, geometry: Geometry, mesh: Mesh, execution: Execution, tokens: float) -> Activations:
-        width, segment = self.width(geometry) / mesh.tensor, execution.mixer_segment_tokens.get("K", 0)
+        width, segment = self.width(geometry) / mesh.tensor, execution.mixer_segment_tokens.get(self.symbol, 0)
         working = (9 if execution.own_delta_rule else 20) * width
         if not segment and execution.recurrence_segment_tokens:
             working = working / 4 + working * min(1, execution.recurrence_segment_tokens / tokens / mesh.context)
@@ -138,6 +139,39 @@ class Kda(StateSpace):
 
     def tensor_parallel_sizes(self, geometry: Geometry) -> dict[str, int]:
         return {"KDA heads": geometry.args.linear_num_key_heads}
+
+
+class Gdn(Kda):
+    classes = ("GatedDeltaNet",)
+    symbol = "G"
+
+    def width(self, geometry: Geometry) -> int:
+        """The channels of the keys, once each value head has its own."""
+        return geometry.args.linear_num_value_heads * geometry.args.linear_key_head_dim
+
+    def weights(self, geometry: Geometry) -> int:
+        return self.largest_weight(geometry) + geometry.hidden * self._keys_and_values(geometry)[1]
+
+    def largest_weight(self, geometry: Geometry) -> int:
+        return geometry.hidden * 2 * (sum(self._keys_and_values(geometry)) + geometry.args.linear_num_value_heads)
+
+    def fp8_inputs(self, geometry: Geometry, mesh: Mesh) -> tuple[float, float]:
+        inputs = self._keys_and_values(geometry)[1] / mesh.tensor + geometry.hidden
+        return inputs, inputs
+
+    def context_traffic(self, geometry: Geometry, mesh: Mesh, execution: Execution) -> float:
+        channels = 2 * sum(self._keys_and_values(geometry))
+        return channels * share_sent(mesh.context) * execution.recurrence_exchanges_heads
+
+    def tensor_parallel_sizes(self, geometry: Geometry) -> dict[str, int]:
+        return {"key heads of Gated DeltaNet": geometry.args.linear_num_key_heads}
+
+    def _keys_and_values(self, geometry: Geometry) -> tuple[int, int]:
+        args = geometry.args
+        return (
+            args.linear_num_key_heads * args.linear_key_head_dim,
+            args.linear_num_value_heads * args.linear_value_head_dim,
+        )
 
 
 class Attention(LayerKind):
@@ -305,7 +339,7 @@ LAYER_KINDS: dict[str, LayerKind] = {
     "*": Attention("attention"),
     "-": Mlp("MLP"),
     "E": Experts("experts"),
-    "G": StateSpace("Gated DeltaNet"),
+    "G": Gdn("Gated DeltaNet"),
     "M": StateSpace("Mamba"),
     "D": LayerKind("DeepSeek sparse attention"),
     "C": LayerKind("compressed sparse attention"),

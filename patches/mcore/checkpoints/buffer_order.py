@@ -128,7 +128,13 @@ def registration_order(names: list[str], layers: SavedLayers) -> list[str]:
                 inside = apart.startswith("self_attention.")  # MLA registers its latents' norms last
                 return last[module] + 0.5 if inside else first[module] - 0.5, places[name]
             linear_prefix = layer + fused.removesuffix("layer_norm_")
-            if found and linear_prefix in first and (layers.fused_latent_norms or "self_attention." not in apart):
+            is_kda = f"{layer}self_attention.beta_proj." in first  # its `in_proj`, unlike GDN's, has no norm inside
+            if (
+                found
+                and linear_prefix in first
+                and not is_kda
+                and (layers.fused_latent_norms or "self_attention." not in apart)
+            ):
                 return first[linear_prefix] - 0.5, places[name]
         return (places[name],)
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from megatron.core.packed_seq_params import PackedSeqParams
+from megatron.core.ssm.gated_delta_net.gdn import GatedDeltaNet
 from megatron.core.ssm.gated_delta_net.kda import KimiDeltaAttention
 from megatron.core.ssm.mlp_layer import MLPLayer
 from megatron.core.transformer import MegatronModule
@@ -79,7 +80,10 @@ def _why_not_together(mixer: MegatronModule, layers: Sequence[nn.Module], others
         (any(getattr(layer, "is_moe_layer", False) for layer in layers), "experts"),
         (is_quantized(config), "FP8 or FP4"),
         (any(type(layer) not in (TransformerLayer, MLPLayer) for layer in layers), "another kind of layer"),
-        (type(mixer) not in (KimiDeltaAttention, SelfAttention, MLASelfAttention), "another kind of mixer"),
+        (
+            type(mixer) not in (KimiDeltaAttention, GatedDeltaNet, SelfAttention, MLASelfAttention),
+            "another kind of mixer",
+        ),
         (not all(map(_is_tokenwise, parts)), "more than norms and MLPs in its checkpoint"),
         (any(getattr(layer, "hidden_dropout", 0) for layer in layers), "dropout"),
         (any(map(is_hooked, (mixer, *layers, *parts))), "hooks on its layers"),
