@@ -43,7 +43,8 @@ patch.check(lambda run, options: patch.refusals(["gdn-kernel-backend"] * (run.ar
 def estimate_segments(stage: Stage, options: Options) -> None:
     run, execution = stage.run, stage.execution
     execution.recurrence_segment_tokens = run.engine.recurrent_segment_tokens
-    if options["whole_layer"] and run.mesh.context == 1 and not run.precision.quantization:
+    on_one_rank = run.mesh.context == 1 and not run.mesh.two_dimensional
+    if options["whole_layer"] and on_one_rank and not run.precision.quantization:
         execution.mixer_segment_tokens |= dict.fromkeys("KG", run.engine.recurrent_segment_tokens)
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-LIBRARIES = ("attention", "kda", "memory", "optim", "sequence", "fused", "hopper", "fp8")
+LIBRARIES = ("attention", "kda", "memory", "optim", "sequence", "fused", "hopper", "fp8", "tp2d")
 ABOVE = ("yunmo_megatron.cli", "yunmo_megatron.training", "yunmo_patches")
 FORBIDDEN = {
     **{f"yunmo_megatron/{name}": (*ABOVE, "torch", "megatron") for name in ("config", "planning")},

@@ -17,12 +17,13 @@ if TYPE_CHECKING:
 
 
 def all_to_all_ranks(run: Run, options: Options) -> int:
-    return ulysses_degree(options, run.mesh.context, run.geometry.heads // run.mesh.tensor)
+    return ulysses_degree(options, run.mesh.token_shards, run.geometry.heads // run.mesh.tensor_x)
 
 
 def megatron_flags(run: Run, options: Options) -> dict[str, list[str] | list[int] | None]:
     """The values under which Megatron makes the process groups that these options need."""
-    ranks, degree = run.mesh.context, all_to_all_ranks(run, options)
+    ranks = run.mesh.context
+    degree = ranks if run.mesh.two_dimensional else all_to_all_ranks(run, options)  # a grid makes its own groups
     sizes = [degree, ranks // degree] if 1 < degree < ranks else None
     kind = "a2a+p2p" if sizes else "a2a" if degree == ranks else "p2p"
     return {"cp-comm-type": [kind], "hierarchical-context-parallel-sizes": sizes}
@@ -31,7 +32,7 @@ def megatron_flags(run: Run, options: Options) -> dict[str, list[str] | list[int
 def options_for_flags(run: Run, options: Options, is_named: bool) -> Options:
     """The ring that Megatron's flags ask for. Without any it has one too, and so works with any number of heads."""
     if (degree := _degree_in_flags(run)) is not None:
-        return {} if degree == run.mesh.context else {"algo": "hybrid_cp_algo", "degree": degree}
+        return {} if degree == run.mesh.token_shards else {"algo": "hybrid_cp_algo", "degree": degree}
     hybrid = {"algo": "hybrid_cp_algo", "degree": 0}
     helps = not is_named and _first_problem(run, options) and not _first_problem(run, {**options, **hybrid})
     return hybrid if helps else {}
@@ -42,7 +43,7 @@ def _degree_in_flags(run: Run) -> int | None:
     if run.mesh.context == 1 or not (kinds := run.flags.get("cp-comm-type")):
         return None
     levels = run.flags.get("hierarchical-context-parallel-sizes") or [run.mesh.context]
-    return {"a2a": run.mesh.context, "a2a+p2p": levels[0]}.get(kinds[0], 1)
+    return {"a2a": run.mesh.token_shards, "a2a+p2p": levels[0] * run.mesh.tensor_y}.get(kinds[0], 1)
 
 
 def context_problems(run: Run, options: Options) -> Iterator[str]:
@@ -53,7 +54,7 @@ def context_problems(run: Run, options: Options) -> Iterator[str]:
     levels = run.flags.get("hierarchical-context-parallel-sizes")
     if levels and run.mesh.context > 1 and (len(levels) != 2 or math.prod(levels) != run.mesh.context):
         yield f"--hierarchical-context-parallel-sizes takes two sizes whose product is CP={run.mesh.context}."
-    if run.mesh.context > 1:
+    if run.mesh.token_shards > 1:
         refused = run.weight_sharding_flags + ["dynamic-context-parallel"] * run.args.dynamic_context_parallel
         yield from (str(refusal("ulysses", flag)) for flag in refused)
         if {run.args.linear_cp_layout, run.args.attention_cp_layout} != {"zigzag"}:
@@ -66,7 +67,8 @@ def estimate_exchange(stage: Stage, options: Options) -> None:
 
 
 def _first_problem(run: Run, options: Options) -> str | None:
-    geometry, tensor, context = run.geometry, run.mesh.tensor, run.mesh.context
+    geometry, tensor, context = run.geometry, run.mesh.tensor_x, run.mesh.token_shards
+    across, along = ("X", "(Y x CP)") if run.mesh.two_dimensional else ("TP", "CP")
     try:
         degree = all_to_all_ranks(run, options)
     except ConfigError as error:
@@ -74,7 +76,7 @@ def _first_problem(run: Run, options: Options) -> str | None:
     if {"*", "+"} & set(geometry.symbols):
         if geometry.heads % (tensor * degree * options["head_groups"]):
             rounds = f" in {options['head_groups']} head groups" * (options["head_groups"] > 1)
-            return f"{geometry.heads} attention heads do not divide among TP={tensor} x {degree} Ulysses ranks{rounds}."
+            return f"{geometry.heads} attention heads do not divide among {across}={tensor} x {degree} Ulysses ranks{rounds}."
         if (
             run.backend.uses_te
             and (reason := why_te_core_stays(run.args))
@@ -84,7 +86,7 @@ def _first_problem(run: Run, options: Options) -> str | None:
     for kind in (LAYER_KINDS[symbol] for symbol in geometry.symbols if symbol in "KG"):
         heads = run.args.linear_num_key_heads
         if options["kda_mode"] == "headwise" and heads % (tensor * context):
-            return f"{heads} {kind.name} heads do not divide among TP={tensor} x CP={context} ranks."
+            return f"{heads} {kind.name} heads do not divide among {across}={tensor} x {along}={context} ranks."
         if options["kda_mode"] == "chunkwise" and context > 1 and run.precision.quantization:
             return f"Chunk-wise {kind.name} reads the weights of its projections, so it cannot run them in FP8 or FP4."
     return None

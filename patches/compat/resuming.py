@@ -72,6 +72,8 @@ def refuse_unfit_optimizer_state(
         and str(getattr(saved, name)) != str(getattr(current, name))
         and (current.num_experts or not name.startswith("expert_"))
     ]
+    if (was := getattr(saved, "tp_y", None)) != getattr(current, "tp_y", None):
+        changed.append(f"tp-y was {was or 'not set'}")
     if changed:
         raise flat_buffers_error(", ".join(changed))
 

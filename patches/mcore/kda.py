@@ -25,6 +25,7 @@ from yunmo_patches.mcore.fp8.linears import Fp8Linear
 from yunmo_patches.mcore.guard import why_not_bypass
 from yunmo_patches.mcore.memory.segment_call import SegmentCall, Segmenter
 from yunmo_patches.mcore.packing import documents_of
+from yunmo_patches.mcore.tp2d.kda import is_on_grid, run_on_grid
 from yunmo_patches.mcore.zero_centred_norm import is_zero_centred
 
 type Mixer = KimiDeltaAttention | GatedDeltaNet
@@ -68,6 +69,8 @@ class BySegments(KdaPath, Segmenter):
         """The reason why only the delta rule goes by segments, and not the rest of the layer."""
         if not self.settings.options["whole_layer"]:
             return "as set"
+        if is_on_grid(mixer):
+            return "two-dimensional tensor parallelism"
         return "context parallelism" if mixer.pg_collection.cp.size() > 1 else why_not_kda_layer(mixer, self.settings)
 
     def segments(self, mixer: nn.Module, documents: Documents | None, tokens: int) -> list[Segment]:
@@ -141,7 +144,8 @@ def why_not_kda_layer(mixer: Mixer, settings: Settings) -> str | None:
     ):
         if present:
             return name
-    return why_not_bypass(mixer.children(), settings, in_fp8=True)
+    bypassed = (mixer.conv1d, mixer.out_norm) if is_on_grid(mixer) else mixer.children()
+    return why_not_bypass(bypassed, settings, in_fp8=True)
 
 
 def name_of(mixer: Mixer) -> str:
@@ -168,6 +172,8 @@ def _run(mixer: Mixer, hidden: Tensor, documents: Documents | None, compute: Com
     group, scattered = mixer.tp_group, mixer.config.sequence_parallel
     ensure_params_ready(mixer.parameters())  # the sub-modules' hooks, which would wait for these, do not run
     layer = _as_kda_layer(mixer)
+    if is_on_grid(mixer):
+        return run_on_grid(mixer, layer, hidden, lambda between, x: compute(between, x, documents))
     if scattered:
         hidden = mappings.gather_from_sequence_parallel_region(hidden, tensor_parallel_output_grad=True, group=group)
     elif group.size() > 1:

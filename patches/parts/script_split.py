@@ -6,8 +6,7 @@ with `--dataloader-inter-document-masking`, or each document, as it does for fin
 
 from __future__ import annotations
 
-import copy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
 from yunmo_megatron import Changes, ConfigError, Settings
@@ -46,7 +45,7 @@ def note_a_cut_by_document(arguments: dict[str, Any], settings: Settings) -> Non
     "megatron.core.models.hybrid.hybrid_model:HybridModel.forward", "packed_seq_params", proof=False, name=_NAME
 )
 def mark_a_sample_that_was_cut_whole(arguments: dict[str, Any], settings: Settings) -> None:
-    from yunmo_patches.mcore.packing import documents_of
+    from yunmo_patches.mcore.packing import cut_whole, documents_of
 
     packed, config = arguments["packed_seq_params"], arguments["self"].config
     if config.context_parallel_size == 1 or packed is None or packed.local_cp_size is not None:
@@ -60,10 +59,7 @@ def mark_a_sample_that_was_cut_whole(arguments: dict[str, Any], settings: Settin
         raise ConfigError(
             "Multi-token prediction on a packed sample that is cut whole needs --context-parallel-size 1."
         )
-    arguments["packed_seq_params"] = packed = copy.copy(packed)
-    edges = replace(documents, zigzag="sample").tagged(packed.cu_seqlens_q.device)
-    packed.cu_seqlens_q = packed.cu_seqlens_kv = edges
-    packed.cu_seqlens_q_padded = packed.cu_seqlens_kv_padded = None
+    arguments["packed_seq_params"] = cut_whole(packed, documents)
 
 
 def _split(settings: Settings, packed: PackedSeqParams, documents: Documents, ranks: int) -> str:

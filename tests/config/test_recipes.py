@@ -79,7 +79,7 @@ def test_files_as_people_save_them_give_the_clean_result(plan, saved):
         (CLEAN + "format: yunmo-recipe-v9\n", "this release reads the format yunmo-recipe-v1"),
         (CLEAN.replace("1_048_576", "100"), "line 3: engine.recurrent_segment_tokens must be a multiple of 64"),
         (CLEAN.replace("50", "!!python/object/apply:os.getcwd []"), "line 6: tags"),
-        (CLEAN + "  tp-2d: true\n", "no 2D tensor parallelism"),
+        (CLEAN + "  tp-2d: true\n", "Add --tp-x X --tp-y Y"),
         ("extends: recipe.yaml", "cycle"),
         ("megatron: " + "[" * 5000, "limit of 16 levels"),
         ("a0: &a0 [1, 1]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for i in range(40)), "20000 values"),

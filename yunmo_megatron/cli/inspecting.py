@@ -28,6 +28,8 @@ def on_when(patch: Patch) -> str:
     if patch.enabled_by and patch.engine_off:
         switch = f"engine.{patch.switch}"
         return f"{switch} (the default)" if patch.enabled_by(TrainingEngineConfig()) else f"named, or {switch} > 0"
+    if patch.flag:
+        return f"named, or --{patch.flag}"
     return "named, or no GPU is visible and the recipe allows it" if patch.device == "cpu" else "named"
 
 

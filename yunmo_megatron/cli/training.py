@@ -10,7 +10,6 @@ from yunmo_megatron.api import visible_device
 from yunmo_megatron.config.recipe import Recipe, command_line_recipe, load_recipe
 from yunmo_megatron.config.stages import check_stage
 from yunmo_megatron.errors import ConfigError
-from yunmo_megatron.planning.flags import refuse_hinted
 from yunmo_megatron.planning.options import own_flags
 from yunmo_megatron.planning.plan import Plan, make_plan
 from yunmo_megatron.planning.script import plan_before_script
@@ -82,13 +81,11 @@ def train(args: Namespace) -> int:
 
 def run(args: Namespace) -> int:
     """Flags that only a patch knows are taken out of the script's arguments, since its parser would refuse them."""
-    ours = {f"--{flag}" for patch in Catalog.installed() for flag in own_flags(patch)}
+    takes_a_value = {f"--{flag}": flag != patch.flag for patch in Catalog.installed() for flag in own_flags(patch)}
     arguments, words = [], iter(args.arguments)
     for word in words:
-        if word.startswith("--tp-"):
-            refuse_hinted(word[2:].partition("=")[0])
-        if word.partition("=")[0] in ours:
-            args.flags += [word] if "=" in word else [word, next(words, "")]
+        if word.partition("=")[0] in takes_a_value:
+            args.flags += [word, next(words, "")] if takes_a_value.get(word) else [word]
         else:
             arguments.append(word)
     plan = plan_before_script(recipe_layers(args), arguments, visible_device)

@@ -74,6 +74,10 @@ class LayerKind:
         """What tensor parallelism splits, in words, and how many there are."""
         return {}
 
+    def grid_sizes(self, geometry: Geometry) -> dict[str, int]:
+        """The same for the X axis of two-dimensional tensor parallelism."""
+        return self.tensor_parallel_sizes(geometry)
+
     def muon_matrices(self, module: MegatronModule, linear: str, rows: int) -> Sequence[int] | None:
         """The heights of the matrices that repeat down the `rows` of the weight of `module`'s child `linear`.
 
@@ -135,7 +139,7 @@ class Kda(StateSpace):
         return width, width + geometry.hidden
 
     def context_traffic(self, geometry: Geometry, mesh: Mesh, execution: Execution) -> float:
-        return 5 * self.width(geometry) * share_sent(mesh.context) * execution.recurrence_exchanges_heads
+        return 5 * self.width(geometry) * share_sent(mesh.token_shards) * execution.recurrence_exchanges_heads
 
     def tensor_parallel_sizes(self, geometry: Geometry) -> dict[str, int]:
         return {"KDA heads": geometry.args.linear_num_key_heads}
@@ -209,9 +213,9 @@ class Attention(LayerKind):
 
     def context_traffic(self, geometry: Geometry, mesh: Mesh, execution: Execution) -> float:
         degree, widths = execution.all_to_all_ranks, self.head_widths(geometry)
-        keys = max(self.key_value_heads(geometry), degree * mesh.tensor) * widths
+        keys = max(self.key_value_heads(geometry), degree * mesh.tensor_x) * widths
         # In the ring, the causal mask hides half of a rank's keys from the ranks after it.
-        return (geometry.heads * widths + keys) * share_sent(degree) + 0.75 * keys * (mesh.context // degree - 1)
+        return (geometry.heads * widths + keys) * share_sent(degree) + 0.75 * keys * (mesh.token_shards // degree - 1)
 
     def muon_matrices(self, module: MegatronModule, linear: str, rows: int) -> Sequence[int] | None:
         config = module.config
@@ -253,6 +257,9 @@ class LatentAttention(Attention):
     def tensor_parallel_sizes(self, geometry: Geometry) -> dict[str, int]:
         channels = geometry.args.kv_lora_rank + geometry.args.qk_pos_emb_head_dim
         return {"channels of MLA's latent and shared key": channels}
+
+    def grid_sizes(self, geometry: Geometry) -> dict[str, int]:
+        return {}
 
     def muon_matrices(self, module: MegatronModule, linear: str, rows: int) -> Sequence[int] | None:
         return (module.config.qk_head_dim, module.config.v_head_dim) if linear == "linear_kv_up_proj" else None

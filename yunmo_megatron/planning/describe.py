@@ -36,10 +36,11 @@ def describe(
     if schedule := batch_schedule(flags):
         args.global_batch_size = max(schedule.values())
     geometry, unserved = Geometry.of(args, model), unserved_flags(flags, patches)
+    grids = ((options[p.name][p.tensor_axes[0]], options[p.name][p.tensor_axes[1]]) for p in patches if p.tensor_axes)
     return Run(
         backend=choose_backend(unserved, geometry),
         geometry=geometry,
-        mesh=Mesh.of(args, world),
+        mesh=Mesh.of(args, world, next(grids, None)),
         precision=Precision(
             "bf16" if args.bf16 else "fp16" if args.fp16 else "fp32",
             "fp8" if args.fp8 and "fp8-format" in unserved else "fp4" if args.fp4 else None,

@@ -52,14 +52,11 @@ class Review(TypedDict, total=False):
 
 
 _HINTS = {
-    "tp-2d": "Megatron has no 2D tensor parallelism. For long sequences, combine --tensor-model-parallel-size "
-    "with --context-parallel-size and --patch ulysses.",
     "patches": "patches are switched on with --patch A,B.",
     "steps": "a run's length is --train-iters.",
     "resume": "a run resumes from the folder that --save names.",
     "yaml-cfg": "--yaml-cfg would replace every other setting. Put the flags in a recipe's megatron section.",
 }
-_HINTS["tp-x"] = _HINTS["tp-y"] = _HINTS["tp-2d"]
 
 
 def describe_parser(parser: ArgumentParser) -> dict[str, dict[str, Any]]:
@@ -97,14 +94,10 @@ def review_of(flag: str) -> Review:
     return cast(Review, {column: value for column, value in entry.items() if column in Review.__annotations__})
 
 
-def refuse_hinted(flag: str) -> None:
-    if flag in _HINTS:
-        raise ConfigError(f"--{flag}: {_HINTS[flag]}")
-
-
 def normalize(flag: str, value: Any) -> Any:
     """The value in the flag's own type and number; None if the flag is to be left out."""
-    refuse_hinted(flag)
+    if flag in _HINTS:
+        raise ConfigError(f"--{flag}: {_HINTS[flag]}")
     entry = _stored()["flags"].get(flag)
     if entry is None:
         if metadata.version("megatron-core") == _stored()["megatron-core"]:

@@ -7,7 +7,7 @@ from itertools import islice
 
 from yunmo_megatron.description import Run
 from yunmo_megatron.model.layers import layer_kind
-from yunmo_megatron.model.mesh import AXIS_FLAGS, Mesh
+from yunmo_megatron.model.mesh import AXIS_FLAGS, GRID_FLAGS, Mesh
 from yunmo_megatron.planning.batch_sizes import batch_schedule
 
 
@@ -27,17 +27,28 @@ def suggest_layout(run: Run, works: Callable[[Mesh], bool]) -> str:
     nearest = next(filter(works, sorted(_meshes(run), key=distance)), None)
     if nearest is None:
         return ""
-    changed = [f"--{AXIS_FLAGS[axis]} {size}" for axis, size in nearest.sizes.items() if size != asked.sizes[axis]]
+    flags = AXIS_FLAGS | GRID_FLAGS
+    changed = [f"--{flags[axis]} {size}" for axis, size in nearest.sizes.items() if size != asked.sizes[axis]]
     return f" The nearest layout that works on {asked.world} rank{'s' * (asked.world > 1)} is {' '.join(changed)}."
 
 
 def _meshes(run: Run) -> Iterator[Mesh]:
     world = run.mesh.world
-    for tensor in _divisors(math.gcd(world, run.geometry.heads)):
+    for mesh in _tensor_splits(run):
+        tensor = mesh.tensor
         for pipeline in _divisors(world // tensor):
             for context in _divisors(math.gcd(world // tensor // pipeline, run.args.seq_length)):
                 for expert in _divisors(math.gcd(world // pipeline, run.args.num_experts or 1)):
-                    yield replace(run.mesh, tensor=tensor, pipeline=pipeline, context=context, expert=expert)
+                    yield replace(mesh, pipeline=pipeline, context=context, expert=expert)
+
+
+def _tensor_splits(run: Run) -> Iterator[Mesh]:
+    mesh = run.mesh
+    for x in _divisors(math.gcd(mesh.world, run.geometry.heads)):
+        if mesh.two_dimensional:
+            yield from (mesh.on_grid(x, y) for y in _divisors(math.gcd(mesh.world // x, run.geometry.hidden)))
+        else:
+            yield replace(mesh, tensor=x)
 
 
 def _divisors(number: int) -> list[int]:
@@ -67,15 +78,7 @@ def _problems(run: Run) -> Iterator[str]:
             f"{math.ceil(args.global_batch_size / samples) * samples} would."
         )
     yield from _data_parallel_problems(run)
-    sizes = {"attention heads": geometry.heads}
-    for symbol in geometry.symbols:
-        sizes |= layer_kind(symbol).tensor_parallel_sizes(geometry)
-    for what, count in sizes.items():
-        if count % tensor:
-            yield f"{count} {what} do not divide among {tensor} tensor-parallel ranks."
-    groups = geometry.groups
-    if "*" in geometry.symbols and (geometry.heads % groups or (groups % tensor and tensor % groups)):
-        yield f"{groups} query groups fit neither {geometry.heads} heads nor {tensor} tensor-parallel ranks."
+    yield from _tensor_parallel_problems(run)
     if (args.num_experts or 1) % mesh.expert:
         yield f"{args.num_experts or 0} experts do not divide among {mesh.expert} expert-parallel ranks."
     if args.num_experts and tensor > 1 and not mesh.sequence_parallel:
@@ -85,6 +88,28 @@ def _problems(run: Run) -> Iterator[str]:
     yield from _pipeline_problems(run)
     if args.seq_length % mesh.sequence_multiple:
         yield f"A sequence of {args.seq_length} tokens must be a multiple of {mesh.sequence_multiple} in this layout."
+
+
+def _tensor_parallel_problems(run: Run) -> Iterator[str]:
+    geometry, mesh, x = run.geometry, run.mesh, run.mesh.tensor_x
+    ranks = f"{x} ranks of --tp-x" if mesh.two_dimensional else f"{x} tensor-parallel ranks"
+    sizes = {"attention heads": geometry.heads}
+    for kind in map(layer_kind, geometry.symbols):
+        sizes |= kind.grid_sizes(geometry) if mesh.two_dimensional else kind.tensor_parallel_sizes(geometry)
+    for what, count in sizes.items():
+        if count % x:
+            yield f"{count} {what} do not divide among {ranks}."
+    groups = geometry.groups
+    if "*" in geometry.symbols and (geometry.heads % groups or (groups % x and x % groups)):
+        yield f"{groups} query groups fit neither {geometry.heads} heads nor {ranks}."
+    if geometry.hidden % mesh.tensor_y:
+        yield f"The hidden size, {geometry.hidden}, does not divide among {mesh.tensor_y} ranks of --tp-y."
+    for what, width, count in (
+        ("shared expert's", run.args.moe_shared_expert_intermediate_size or 0, mesh.tensor),
+        ("routed experts'", geometry.expert_ffn, mesh.expert_tensor),
+    ):
+        if "E" in geometry.symbols and width % count:
+            yield f"The {what} {width} channels do not divide among {count} tensor-parallel ranks."
 
 
 def _data_parallel_problems(run: Run) -> Iterator[str]:

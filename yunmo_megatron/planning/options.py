@@ -10,8 +10,9 @@ from yunmo_megatron.registry import Patch
 
 
 def own_flags(patch: Patch) -> list[str]:
-    """Flags that set the patch's options, and that Megatron does not know."""
-    return [flag for option in patch.options.values() for flag in option.flags if not is_megatron_flag(flag)]
+    """Flags that switch the patch on or set its options, and that Megatron does not know."""
+    flags = [patch.flag, *(flag for option in patch.options.values() for flag in option.flags)]
+    return [flag for flag in flags if flag and not is_megatron_flag(flag)]
 
 
 def move_flags_to_options(patch: Patch, flags: Flags, given: dict[str, Any], earlier: Mapping[str, Any]) -> None:

@@ -124,6 +124,10 @@ def make_plan(
             plan.selection = fit_to_flags(
                 request, selection, catalog, lambda other: replace(plan, selection=other).describe(), adds=bare
             )
+            if not own_script and any(patch.tensor_axes for patch in selection.patches):
+                mesh = plan.describe().mesh
+                plan.flags["tensor-model-parallel-size"] = mesh.tensor
+                plan.flags |= {"sequence-parallel": True} if mesh.sequence_parallel else {}
             check(plan)
             return plan
 
@@ -146,7 +150,7 @@ def _switches(layers: Sequence[Recipe], catalog: Catalog) -> dict[str, str]:
     for layer in layers:
         for patch in catalog:  # a flag that only a patch knows, such as --context-parallel-algo, asks for it
             if any(flag in layer.megatron for flag in own_flags(patch)):
-                switches[patch.name] = "on"
+                switches[patch.name] = "off" if layer.megatron.get(patch.flag or "") is False else "on"
             if switches.get(patch.name) == "off" and patch.switch in layer.engine:
                 del switches[patch.name]  # a later engine setting decides
         switches.update(layer.switches)
@@ -171,6 +175,8 @@ def _merge(layer: Recipe, request: Request, flags: Flags, catalog: Catalog) -> l
         if switch != "off" or name not in catalog.patches:
             continue
         patch = catalog[name]
+        if patch.flag and (asking := [flag for flag in own_flags(patch) if layer.megatron.get(flag)]):
+            raise ConfigError(f"Patch '{name}' is switched off, but --{asking[0]} asks for it. Drop one of the two.")
         key = patch.switch
         if key in layer.engine and layer.engine[key] != patch.engine_off[key]:
             raise ConfigError(f"Patch '{name}' is switched off, but engine.{key} asks for it. Drop one of the two.")
@@ -182,10 +188,14 @@ def _merge(layer: Recipe, request: Request, flags: Flags, catalog: Catalog) -> l
     request.model.update(layer.model)
     new_flags, options = dict(layer.megatron), {name: dict(given) for name, given in layer.options.items()}
     for patch in catalog:
+        if not isinstance(new_flags.pop(patch.flag or "", True), bool):
+            raise ConfigError(f"--{patch.flag} is a switch, and takes no value.")
         if patch.name in request.named:
             move_flags_to_options(
                 patch, new_flags, options.setdefault(patch.name, {}), request.options.get(patch.name, {})
             )
+        elif patch.flag:  # a later layer may switch off what this one's flags ask for
+            new_flags = {flag: value for flag, value in new_flags.items() if flag not in own_flags(patch)}
     for name, given in options.items():
         request.options.setdefault(catalog[name].name, {}).update(given)
     problems = []

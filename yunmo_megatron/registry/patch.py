@@ -37,6 +37,10 @@ class Patch(Changes):
     replaces_te: bool = False
     """Whether `train` and `plan` switch it on where only flags that it serves would lead to Transformer Engine."""
     provides: Sequence[Feature] = ()
+    flag: str | None = None
+    """A command-line switch, without the leading dashes, that turns it on."""
+    tensor_axes: tuple[str, str] | None = None
+    """Its options that divide the mesh's tensor-parallel ranks into an X and a Y axis."""
     saves_memory: Mapping[int, str] = field(default_factory=dict)
     """Command-line words that `plan` may suggest when a run does not fit, by their cost in speed: 0 none, 100 most.
 

@@ -15,14 +15,16 @@ from yunmo_patches.mcore.platform.libraries import is_te_module
 def fit_flags(args: Namespace, settings: Settings) -> None:
     run = settings.run
     assert run is not None
-    if run.mesh.context == 1:
+    if run.mesh.token_shards == 1:
         return
-    vars(args).update({flag.replace("-", "_"): value for flag, value in megatron_flags(run, settings.options).items()})
+    if run.mesh.context > 1:
+        flags = megatron_flags(run, settings.options)
+        vars(args).update({flag.replace("-", "_"): value for flag, value in flags.items()})
     args.linear_cp_mode = "headwise"  # the patch does chunk-wise KDA itself, without Megatron's change of layout
     if run.packing_flag and "+" in run.geometry.symbols:
         args.apply_rope_fusion = False  # MLA's fused kernels know only Megatron's way of splitting documents
     degree = all_to_all_ranks(run, settings.options)
-    settings.note(f"all-to-all over {degree}, ring over {run.mesh.context // degree}")
+    settings.note(f"all-to-all over {degree}, ring over {run.mesh.token_shards // degree}")
 
 
 def spread_core_attention(attention: Attention, settings: Settings) -> None:

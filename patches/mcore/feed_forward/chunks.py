@@ -11,6 +11,7 @@ from torch import Tensor
 
 from yunmo_megatron import Settings
 from yunmo_patches.mcore.memory.replay import aligned_rows, forward_in_pieces
+from yunmo_patches.mcore.tp2d.modules import GridLinear
 
 
 class ChunksInProducts(NamedTuple):
@@ -30,7 +31,7 @@ def mlp_by_chunks(
     """`hidden` is `[s, b, width]`; for one routed expert, `[tokens, width]`, with a routing weight for each token."""
     gathered = mlp.tp_group.size() if mlp.config.sequence_parallel and routing_weights is None else 1
     rows = max(1, settings.engine.feed_forward_chunk_tokens // (hidden.shape[1:-1].numel() * gathered))
-    rows = aligned_rows(rows, mlp.config)
+    rows = aligned_rows(rows, mlp.config) * (mlp.linear_fc1.grid.y if isinstance(mlp.linear_fc1, GridLinear) else 1)
     if len(hidden) <= rows:
         return forward(mlp, hidden, routing_weights, **kwargs)
     settings.mark_fired("chunk_mlp")

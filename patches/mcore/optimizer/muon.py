@@ -19,6 +19,7 @@ from yunmo_megatron.optim import MuonClip
 from yunmo_megatron.optim.layout import weight_parts
 from yunmo_megatron.optim.matrices import Matrices, Section, pieces
 from yunmo_megatron.optim.muonclip import WeightLayout
+from yunmo_patches.mcore.tp2d.weights import block_of
 
 _MUON_OPTIONS = ("momentum", "nesterov", "newton_schulz_steps", "newton_schulz_coefficients", "rms_scale_factor")
 
@@ -84,12 +85,17 @@ def _layouts(
                 if _is_muon_excluded(weight):
                     continue
                 group = groups.expt_tp if getattr(weight, "expert_tp", False) else groups.tp
-                # `partition_dim` is set on replicated weights too; only the flag tells them apart.
-                split = weight.partition_dim if getattr(weight, "tensor_model_parallel", False) else None  # type: ignore[attr-defined]
                 sections = _sections(parent, name, len(weight))
                 heads = next(filter(None, (kind.muon_heads(parent, name) for kind in _kinds(parent))), None)
-                if per_head and heads:
-                    yield weight, _by_head(weight, sections or heads, heads, split is not None, group)
+                heads = heads if per_head else None
+                if block := block_of(weight):
+                    yield weight, _in_pieces(weight, block.cells, sections, heads, group)
+                    continue
+                # `partition_dim` is set on replicated weights too; only the flag tells them apart.
+                split = weight.partition_dim if getattr(weight, "tensor_model_parallel", False) else None  # type: ignore[attr-defined]
+                if heads:
+                    cells = [(0 if split is None else rank, 0) for rank in range(group.size())]
+                    yield weight, _in_pieces(weight, cells, sections, heads, group)
                     continue
                 parts = weight_parts(
                     weight.shape, split=split, rank=group.rank(), ranks=group.size(), sections=sections
@@ -97,15 +103,26 @@ def _layouts(
                 yield weight, WeightLayout(parts, group)
 
 
-def _by_head(
-    weight: Tensor, sections: Sequence[int], heads: Sequence[int], sharded: bool, group: ProcessGroup
+def _in_pieces(
+    weight: Tensor,
+    cells: Sequence[tuple[int, int]],
+    sections: Sequence[int] | None,
+    heads: Sequence[int] | None,
+    group: ProcessGroup,
 ) -> WeightLayout:
-    """`sections` repeat down the rows of all ranks' shards, laid end to end."""
-    (rows, columns), ranks = weight.shape, range(group.size())
-    shards = [((range(rank * sharded * rows, (rank * sharded + 1) * rows),), (range(columns),)) for rank in ranks]
-    matrices = Matrices(*(Section("", size, head) for size, head in zip(sections, heads, strict=True)))
-    shape = shards[-1][0][0].stop, columns
-    return WeightLayout(pieces(matrices, shape, shards, group.rank(), per_head=True), group)
+    """The layout of a weight that is cut into equal blocks.
+
+    Args:
+        cells: For each rank, the place of its block down the rows and across the columns.
+        sections: They repeat down the rows of all blocks, laid end to end.
+        heads: The rows of a head in each section, if each head is a matrix of its own.
+    """
+    rows, columns = weight.shape
+    shards = [((range(i * rows, (i + 1) * rows),), (range(j * columns, (j + 1) * columns),)) for i, j in cells]
+    sizes = sections or heads or []
+    matrices = Matrices(*(Section("", *both) for both in zip(sizes, heads or [0] * len(sizes), strict=True)))
+    shape = [side[0].stop for side in shards[-1]]
+    return WeightLayout(pieces(matrices, shape, shards, group.rank(), per_head=bool(heads)), group)
 
 
 def _kinds(module: nn.Module) -> list[LayerKind]:

@@ -1,0 +1,1 @@
+"""Megatron's layers on a two-dimensional grid of tensor-parallel ranks."""
