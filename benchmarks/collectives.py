@@ -35,6 +35,8 @@ class Counting(TorchDispatchMode):
         if operator is torch.ops.c10d.alltoall_base_.default:
             ranks = dist.ProcessGroup.unbox(args[2]).size()
             self.counts.update({"all-to-alls": 1, "bytes": args[1].nbytes * (ranks - 1) // ranks})
+        elif operator in (torch.ops.c10d._allgather_base_.default, torch.ops.c10d._reduce_scatter_base_.default):
+            self.counts.update(bytes=abs(args[0].nbytes - args[1].nbytes))
         elif operator is torch.ops.c10d.send.default:
             self.counts.update(bytes=args[0][0].nbytes)
         return operator(*args, **kwargs or {})

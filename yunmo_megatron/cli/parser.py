@@ -51,6 +51,7 @@ def parse_command_line(argv: list[str]) -> Namespace:
                 "--world-size", type=int, metavar="N", help="ranks; by default the fewest that fit the layout"
             )
             own.add_argument("--device-memory-gib", type=float, default=79.0, metavar="GIB", help="of one GPU (79)")
+            own.add_argument("--gpus-per-node", type=int, default=8, metavar="N", help="for the traffic (8)")
             own.add_argument("--json", action="store_true")
         elif name == "tune":
             own.add_argument("--output", type=Path, metavar="FILE", help="by default the cache, where runs find it")

@@ -17,10 +17,11 @@ from yunmo_megatron.planning.dataset import choose_data
 from yunmo_megatron.planning.defaults import choose_flags
 from yunmo_megatron.planning.flags import to_argv
 from yunmo_megatron.planning.footprint import estimate
+from yunmo_megatron.planning.grids import advice_on, tensor_splits
 from yunmo_megatron.planning.plan import Plan, make_plan
 from yunmo_megatron.planning.remedies import remedies
 from yunmo_megatron.planning.stage import stages_of
-from yunmo_megatron.planning.traffic import traffic_gib
+from yunmo_megatron.planning.traffic import between_nodes_gib, traffic_gib
 from yunmo_megatron.registry.manifest import build_manifest
 from yunmo_megatron.training.display import make_console, patch_table
 from yunmo_megatron.training.meeting import world_size
@@ -31,8 +32,9 @@ _ALWAYS_SENT = {"muonclip": 0.0}
 
 
 def plan(args: Namespace) -> None:
-    if args.world_size is not None and args.world_size < 1:
-        raise ConfigError(f"--world-size must be at least 1, got {args.world_size}.")
+    for flag, count in (("--world-size", args.world_size), ("--gpus-per-node", args.gpus_per_node)):
+        if count is not None and count < 1:
+            raise ConfigError(f"{flag} must be at least 1, got {count}.")
 
     def world_of(trial: Plan) -> int:
         return args.world_size or max(world_size(), trial.describe().mesh.world)
@@ -51,14 +53,14 @@ def plan(args: Namespace) -> None:
     choose_data(planned, prepare=False)
     choose_flags(planned)
     world = world_of(planned)
-    summary = summarize(planned, world, args.device_memory_gib)
+    summary = summarize(planned, world, args.device_memory_gib, args.gpus_per_node)
     if args.json:
         print(json.dumps(summary, indent=1))
     else:
         _show(planned, planned.describe(world), summary, args.device_memory_gib)
 
 
-def summarize(plan: Plan, world: int, limit_gib: float) -> dict[str, Any]:
+def summarize(plan: Plan, world: int, limit_gib: float, gpus_per_node: int = 8) -> dict[str, Any]:
     """The plan as JSON data. A figure that cannot be told is None, and `notes` says why."""
     run, notes = plan.describe(world), list(plan.notes)
     summary = build_manifest(plan.selection) | {
@@ -70,6 +72,8 @@ def summarize(plan: Plan, world: int, limit_gib: float) -> dict[str, Any]:
         "megatron": plan.final_flags,
         "layout": {"world": world, "data": run.mesh.data, **run.mesh.sizes},
         **dict.fromkeys(("parameters", "mtp_parameters", "memory", "sent_gib_per_step", "fits")),
+        "between_nodes_gib_per_step": None,
+        "tensor_splits": [],
         "remedies": [],
         "notes": notes,
     }
@@ -86,9 +90,13 @@ def summarize(plan: Plan, world: int, limit_gib: float) -> dict[str, Any]:
             "The memory estimate cannot tell what FP8, FP4 or selective recompute change, and leaves them out."
         )
     footprint, sent = estimate(stages), traffic_gib(stages)
+    splits = list(tensor_splits(plan, world, gpus_per_node))
+    notes += filter(None, [advice_on(splits, two_dimensional=run.mesh.two_dimensional)])
     return summary | {
         "memory": {"device_gib": footprint.device_gib, **asdict(footprint)},
         "sent_gib_per_step": _ALWAYS_SENT | sent,
+        "between_nodes_gib_per_step": between_nodes_gib(stages, gpus_per_node),
+        "tensor_splits": [asdict(split) for split in splits],
         "fits": footprint.device_gib <= limit_gib,
         "remedies": [{"add": words, "device_gib": gib} for words, gib in remedies(plan, world, limit_gib)],
     }
@@ -121,6 +129,11 @@ def _estimates(summary: dict[str, Any], limit_gib: float) -> Iterator[str]:
     if any(sent.values()):
         parts = ", ".join(f"{kind} {gib:,.2f}" for kind, gib in sent.items() if gib)
         yield f"Estimated GiB that a rank sends in a step: {parts}."
+    if any((between := summary["between_nodes_gib_per_step"]).values()):
+        parts = ", ".join(
+            f"{kind} {sent[kind] - gib:,.2f} and {gib:,.2f}" for kind, gib in between.items() if sent[kind]
+        )
+        yield f"Of that, inside a node and between nodes: {parts}."
     if not summary["fits"]:
         yield f"This will not fit in {limit_gib:g} GiB. Add, in this order:"
         yield from (f"  {remedy['add']}  ({remedy['device_gib']:.1f} GiB)" for remedy in summary["remedies"])

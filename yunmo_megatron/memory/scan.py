@@ -64,10 +64,17 @@ def serial_scan(
         weights: The tensors that every piece gets whole. Each gets its gradient once, summed in fp32.
         output_shapes: The shape of each assembled output.
     """
-    # A separate autograd node saves the inputs before the scan starts. An enclosing checkpoint stops recomputing
-    # at the last saved tensor, so it skips the scan, which would otherwise run a third time.
-    link = _SaveInputs.apply(torch.empty(0, requires_grad=True), *inputs)
+    link = save_ahead(*inputs)  # the scan would otherwise run a third time
     return _Scan.apply(pieces, output_shapes, link, link.grad_fn, *inputs, *weights)
+
+
+def save_ahead(*inputs: Tensor | None) -> Tensor:
+    """Save an operation's inputs in an autograd node of their own, before the operation starts.
+
+    An enclosing checkpoint stops recomputing at the last saved tensor, so it can then skip the operation. Pass the
+    operation the result, and its `grad_fn`, whose `saved_tensors` are the inputs.
+    """
+    return _SaveInputs.apply(torch.empty(0, requires_grad=True), *inputs)
 
 
 class _SaveInputsContext(FunctionCtx):

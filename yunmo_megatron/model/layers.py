@@ -29,6 +29,17 @@ class Activations(NamedTuple):
     """If not 0, the layer keeps none of this, and recomputes it for so many tokens at a time."""
 
 
+class Projections(NamedTuple):
+    """The channels of a layer's linear layers that touch the residual stream, for two-dimensional traffic."""
+
+    inward: int
+    """Out of the one that is split by heads; 0 if it has none."""
+    outward: int
+    """Into the last one."""
+    narrow: int = 0
+    """Out of those that all heads share, such as latents."""
+
+
 class LayerKind:
     """A kind that Megatron has and that we have no formulas for. The others override what raises here."""
 
@@ -68,6 +79,18 @@ class LayerKind:
 
     def context_traffic(self, geometry: Geometry, mesh: Mesh, execution: Execution) -> float:
         """Tensor elements that the tensor-parallel ranks together send to context-parallel peers, a token and pass."""
+        raise self._no_formula()
+
+    def ring_traffic(self, geometry: Geometry, mesh: Mesh, execution: Execution) -> float | None:
+        """The part of `context_traffic` that goes round a ring; None if its all-to-all always spans all peers."""
+        return None
+
+    def regathered_channels(self, geometry: Geometry, mesh: Mesh) -> int:
+        """Those that tensor-parallel ranks all-gather because there are more ranks than key-value heads."""
+        return 0
+
+    def projections(self, geometry: Geometry) -> Projections | None:
+        """None if it takes whole tokens under two-dimensional tensor parallelism, and stays one-dimensional."""
         raise self._no_formula()
 
     def tensor_parallel_sizes(self, geometry: Geometry) -> dict[str, int]:
@@ -141,6 +164,11 @@ class Kda(StateSpace):
     def context_traffic(self, geometry: Geometry, mesh: Mesh, execution: Execution) -> float:
         return 5 * self.width(geometry) * share_sent(mesh.token_shards) * execution.recurrence_exchanges_heads
 
+    def projections(self, geometry: Geometry) -> Projections:
+        gates = 2 * geometry.args.linear_key_head_dim * geometry.model.kda_two_stage_gates
+        inward = self.largest_weight(geometry) // geometry.hidden
+        return Projections(inward, self.width(geometry), geometry.args.linear_num_key_heads + gates)
+
     def tensor_parallel_sizes(self, geometry: Geometry) -> dict[str, int]:
         return {"KDA heads": geometry.args.linear_num_key_heads}
 
@@ -212,10 +240,23 @@ class Attention(LayerKind):
         return hidden, hidden + geometry.heads * geometry.head_width / mesh.tensor
 
     def context_traffic(self, geometry: Geometry, mesh: Mesh, execution: Execution) -> float:
-        degree, widths = execution.all_to_all_ranks, self.head_widths(geometry)
-        keys = max(self.key_value_heads(geometry), degree * mesh.tensor_x) * widths
-        # In the ring, the causal mask hides half of a rank's keys from the ranks after it.
-        return (geometry.heads * widths + keys) * share_sent(degree) + 0.75 * keys * (mesh.token_shards // degree - 1)
+        channels = geometry.heads * self.head_widths(geometry) + self._sent_keys(geometry, mesh, execution)
+        return channels * share_sent(execution.all_to_all_ranks) + self.ring_traffic(geometry, mesh, execution)
+
+    def ring_traffic(self, geometry: Geometry, mesh: Mesh, execution: Execution) -> float:
+        """The causal mask hides half of a rank's keys from the ranks after it."""
+        return 0.75 * self._sent_keys(geometry, mesh, execution) * (mesh.token_shards // execution.all_to_all_ranks - 1)
+
+    def regathered_channels(self, geometry: Geometry, mesh: Mesh) -> int:
+        return self.projections(geometry).inward * (self.key_value_heads(geometry) < mesh.tensor_x)
+
+    def _sent_keys(self, geometry: Geometry, mesh: Mesh, execution: Execution) -> int:
+        """The channels of keys and values, repeated until each rank has a head."""
+        heads = max(self.key_value_heads(geometry), execution.all_to_all_ranks * mesh.tensor_x)
+        return heads * self.head_widths(geometry)
+
+    def projections(self, geometry: Geometry) -> Projections:
+        return Projections(self.largest_weight(geometry) // geometry.hidden, geometry.heads * geometry.head_width)
 
     def muon_matrices(self, module: MegatronModule, linear: str, rows: int) -> Sequence[int] | None:
         config = module.config
@@ -261,6 +302,12 @@ class LatentAttention(Attention):
     def grid_sizes(self, geometry: Geometry) -> dict[str, int]:
         return {}
 
+    def projections(self, geometry: Geometry) -> Projections:
+        args = geometry.args
+        queries = 0 if args.q_lora_rank else geometry.heads * (args.qk_head_dim + args.qk_pos_emb_head_dim)
+        latents = (args.q_lora_rank or 0) + args.kv_lora_rank + args.qk_pos_emb_head_dim
+        return Projections(queries, geometry.heads * args.v_head_dim, latents)
+
     def muon_matrices(self, module: MegatronModule, linear: str, rows: int) -> Sequence[int] | None:
         return (module.config.qk_head_dim, module.config.v_head_dim) if linear == "linear_kv_up_proj" else None
 
@@ -296,6 +343,9 @@ class Mlp(LayerKind):
     def context_traffic(self, geometry: Geometry, mesh: Mesh, execution: Execution) -> float:
         return 0
 
+    def projections(self, geometry: Geometry) -> Projections | None:
+        return Projections(self.largest_weight(geometry) // geometry.hidden, geometry.ffn)
+
     def tensor_parallel_sizes(self, geometry: Geometry) -> dict[str, int]:
         return {"feed-forward channels": geometry.ffn}
 
@@ -330,6 +380,9 @@ class Experts(Mlp):
         """The router still keeps the norm's output."""
         inputs, shared = sum(self._width_and_copies(geometry, mesh)), geometry.args.moe_shared_expert_intermediate_size
         return inputs, inputs + bool(shared) * geometry.hidden / mesh.sequence_shards
+
+    def projections(self, geometry: Geometry) -> None:
+        return None
 
     def _width_and_copies(self, geometry: Geometry, mesh: Mesh) -> tuple[float, float]:
         """For a token: the channels of all experts that it meets, and the elements of its copies for routed ones."""

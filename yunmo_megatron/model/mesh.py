@@ -20,6 +20,16 @@ GRID_FLAGS = {"tensor_x": "tp-x", "tensor_y": "tp-y"}
 """The two axes into which two-dimensional tensor parallelism divides the axis `tensor`."""
 
 
+def share_between_nodes(ranks: int, near: int, *, all_to_all: bool) -> float:
+    """The share of what a rank sends to a group of `ranks` that leaves its node, where `near` of them are.
+
+    A ring leaves a node once, and all of its ranks there share that link's work.
+    """
+    if near == ranks:
+        return 0.0
+    return (ranks - near) / (ranks - 1) if all_to_all else 1 / near
+
+
 def split_tensor_ranks(tensor: int, x: int, y: int) -> tuple[int, int]:
     """The sizes of X and Y. `tensor` is 1 if the user gave none, and an axis of 0 takes what the other leaves of it."""
     if not (x or y):

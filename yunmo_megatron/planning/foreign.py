@@ -111,6 +111,10 @@ _MINDSPEED: dict[str, Meaning] = {
         Dropped("The patch 'ulysses' schedules its own exchanges, with the same result."),
     ),
     **_each(
+        "enable-overlap-ag-with-matmul enable-overlap-matmul-with-rs enable-backward-overlap-ag-with-matmul",
+        Dropped("The patch 'tp-2d' always overlaps its collectives and products; see its option chunks."),
+    ),
+    **_each(
         "reuse-fp32-param swap-optimizer swap-optimizer-times",
         Dropped("The master weights stay on the GPU, as a copy of their own; `yunmo plan` estimates the memory."),
     ),

@@ -36,22 +36,22 @@ def _meshes(run: Run) -> Iterator[Mesh]:
     world = run.mesh.world
     for mesh in _tensor_splits(run):
         tensor = mesh.tensor
-        for pipeline in _divisors(world // tensor):
-            for context in _divisors(math.gcd(world // tensor // pipeline, run.args.seq_length)):
-                for expert in _divisors(math.gcd(world // pipeline, run.args.num_experts or 1)):
+        for pipeline in divisors(world // tensor):
+            for context in divisors(math.gcd(world // tensor // pipeline, run.args.seq_length)):
+                for expert in divisors(math.gcd(world // pipeline, run.args.num_experts or 1)):
                     yield replace(mesh, pipeline=pipeline, context=context, expert=expert)
 
 
 def _tensor_splits(run: Run) -> Iterator[Mesh]:
     mesh = run.mesh
-    for x in _divisors(math.gcd(mesh.world, run.geometry.heads)):
+    for x in divisors(math.gcd(mesh.world, run.geometry.heads)):
         if mesh.two_dimensional:
-            yield from (mesh.on_grid(x, y) for y in _divisors(math.gcd(mesh.world // x, run.geometry.hidden)))
+            yield from (mesh.on_grid(x, y) for y in divisors(math.gcd(mesh.world // x, run.geometry.hidden)))
         else:
             yield replace(mesh, tensor=x)
 
 
-def _divisors(number: int) -> list[int]:
+def divisors(number: int) -> list[int]:
     small = [size for size in range(1, math.isqrt(number) + 1) if number % size == 0]
     return sorted({*small, *(number // size for size in small)})
 

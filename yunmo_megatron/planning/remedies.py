@@ -34,13 +34,13 @@ def remedies(plan: Plan, world: int, limit_gib: float = 0.0) -> Iterator[tuple[s
     for step in steps:
         if needed <= limit_gib:
             return
-        step = [words for words in step if _with(plan, [words], world)]  # the others do not suit this run
-        best = _with(plan, step, world) if step else None
+        step = [words for words in step if with_words(plan, [words], world)]  # the others do not suit this run
+        best = with_words(plan, step, world) if step else None
         if best is None or best[1] >= _WORTHWHILE * needed:
             continue
         for words in list(step):  # leave out what adds nothing
             fewer = [other for other in step if other != words]
-            if fewer and (trial := _with(plan, fewer, world)) and trial[1] <= best[1]:
+            if fewer and (trial := with_words(plan, fewer, world)) and trial[1] <= best[1]:
                 step, best = fewer, trial
         plan, needed = best
         yield " ".join(step), needed
@@ -55,7 +55,7 @@ def _wider_layouts(run: Run, catalog: Catalog) -> Iterator[str]:
         yield from (f"--{AXIS_FLAGS[axis]} {size}{extra}" for size in sizes if size <= largest)
 
 
-def _with(plan: Plan, additions: Sequence[str], world: int) -> tuple[Plan, float] | None:
+def with_words(plan: Plan, additions: Sequence[str], world: int) -> tuple[Plan, float] | None:
     """The plan with these words added, and its estimate; None if that would be refused."""
     items = [item.split() for item in " ".join(additions).removeprefix("--").split(" --")]
     patches, settings = ([item[1] for item in items if item[0] == ours] for ours in ("patch", "set"))

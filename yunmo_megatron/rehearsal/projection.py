@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from yunmo_megatron.model.layers import share_sent
+from yunmo_megatron.model.mesh import share_between_nodes
 from yunmo_megatron.rehearsal.results import Collective, Measurement, Traffic
 
 _GB = 1e9
@@ -25,12 +26,7 @@ class Network:
             return 0.0
         ranks, node, sent = len(collective.ranks), rank // self.gpus_per_node, sent_bytes(collective, size)
         near = sum(other // self.gpus_per_node == node for other in collective.ranks)
-        if near == ranks:
-            leaving = 0.0
-        elif collective.operation == "all_to_all":
-            leaving = size * (ranks - near) / ranks
-        else:  # a ring leaves a node once, and all of its ranks there share that link's work
-            leaving = sent / near
+        leaving = sent * share_between_nodes(ranks, near, all_to_all=collective.operation == "all_to_all")
         on_the_wire = max((sent - leaving) / self.intra_node_bandwidth, leaving / self.inter_node_bandwidth) / _GB
         return on_the_wire + calls * self.latency_us * 1e-6
 

@@ -6,6 +6,7 @@ and go straight to `main_grad` if the weight has one.
 """
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,18 +15,19 @@ from torch.autograd.function import FunctionCtx, once_differentiable
 
 from yunmo_megatron.memory.gradients import WeightGradient, add_product
 from yunmo_megatron.memory.linear import project
+from yunmo_megatron.memory.scan import save_ahead
 from yunmo_megatron.tp2d.exchange import join_channels
 from yunmo_megatron.tp2d.grid import Grid
 
 
 def inward_linear(outer: Tensor, weight: Tensor, grid: Grid) -> Tensor:
     """A block's first layer: from `[S / x, ..., in / y]` to `[S / y, ..., out / x]`. `weight` is `[out / x, in / y]`."""
-    return _Linear.apply(outer, weight, grid.x_group, grid.y_group, grid.chunks_of(len(outer) * grid.x))
+    return _linear(outer, weight, grid.x_group, grid.y_group, grid.chunks_of(len(outer) * grid.x))
 
 
 def outward_linear(inner: Tensor, weight: Tensor, grid: Grid) -> Tensor:
     """A block's last layer: from `[S / y, ..., in / x]` to `[S / x, ..., out / y]`. `weight` is `[out / y, in / x]`."""
-    return _Linear.apply(inner, weight, grid.y_group, grid.x_group, grid.chunks_of(len(inner) * grid.y))
+    return _linear(inner, weight, grid.y_group, grid.x_group, grid.chunks_of(len(inner) * grid.y))
 
 
 def down_projection(outer: Tensor, weight: Tensor, grid: Grid) -> Tensor:
@@ -41,6 +43,11 @@ def down_projection(outer: Tensor, weight: Tensor, grid: Grid) -> Tensor:
     """
     (partial,) = project(outer, [weight])
     return join_channels(partial, grid, in_inner_order=True).unflatten(-1, (grid.y, -1)).sum(-2)
+
+
+def _linear(x: Tensor, weight: Tensor, gather: dist.ProcessGroup, scatter: dist.ProcessGroup, chunks: int) -> Tensor:
+    link = save_ahead(x)
+    return _Linear.apply(x, weight, (gather, scatter), chunks, link, link.grad_fn)
 
 
 def _gathered(tensor: Tensor, group: dist.ProcessGroup, chunks: int) -> Iterator[Tensor]:
@@ -84,7 +91,7 @@ class _ScatteredProducts:
 
 
 class _LinearContext(FunctionCtx):
-    saved_tensors: tuple[Tensor]
+    saved_input: Any
     needs_input_grad: tuple[bool, ...]
     weight: Tensor
     groups: tuple[dist.ProcessGroup, dist.ProcessGroup]
@@ -97,13 +104,14 @@ class _Linear(torch.autograd.Function):
         ctx: _LinearContext,
         x: Tensor,
         weight: Tensor,
-        gather: dist.ProcessGroup,
-        scatter: dist.ProcessGroup,
+        groups: tuple[dist.ProcessGroup, dist.ProcessGroup],
         chunks: int,
+        link: Tensor,
+        saved_input: object,
     ) -> Tensor:
         # The weight bypasses `save_for_backward`: under a checkpoint it would come back without `main_grad`.
-        ctx.weight, ctx.groups, ctx.chunks = weight, (gather, scatter), chunks
-        ctx.save_for_backward(x)
+        ctx.weight, ctx.groups, ctx.chunks, ctx.saved_input = weight, groups, chunks, saved_input
+        gather, scatter = groups
         out = x.new_empty(len(x) * gather.size() // scatter.size(), *x.shape[1:-1], len(weight))
         products = _ScatteredProducts(out, scatter, chunks)
         for rows in _gathered(x, gather, chunks):
@@ -113,11 +121,11 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: _LinearContext, dout: Tensor) -> tuple[Tensor | None, ...]:
-        (x,), (gather, scatter), weight = ctx.saved_tensors, ctx.groups, ctx.weight
+        (x,), (gather, scatter), weight = ctx.saved_input.saved_tensors, ctx.groups, ctx.weight
         trains, gradient = ctx.needs_input_grad[1], WeightGradient(weight)
         inputs, dx = _gathered(x, gather, ctx.chunks), _ScatteredProducts(x.new_empty(x.shape), gather, ctx.chunks)
         for drows in _gathered(dout, scatter, ctx.chunks):
             dx.add(drows, weight)
             if trains:
                 add_product(gradient.total, drows.T, next(inputs))
-        return dx.wait(), gradient.finish(exclusive=True) if trains else None, None, None, None
+        return dx.wait(), gradient.finish(exclusive=True) if trains else None, None, None, None, None

@@ -1,0 +1,59 @@
+"""Whole runs on a grid against one rank. `scripts/sweep_grids.py` has every combination of the first test's kind."""
+
+import pytest
+
+from tests.runs import CP, EP, PP, SMALL, tensors, train
+from tests.tp2d.runs import MORE_HEADS, MUON, PACKED, errors, grid
+from tests.training.test_layouts import ADAPTIVE, FULL_GATES, HYBRID, MLA, SERIAL, TIED
+
+DENSE = "--recipe tiny-dense --num-layers 2"
+KDA = "--recipe tiny --hybrid-layer-pattern K-+-"
+EXPERTS = f"--recipe tiny-moe --hybrid-layer-pattern K-+E {MORE_HEADS}"
+BIASED = f"{TIED} --normalization LayerNorm --apply-layernorm-1p"
+THIRDS = f"{KDA} --hidden-size 96 --num-attention-heads 6 --linear-num-key-heads 3 --linear-num-value-heads 3"
+GATED = f"{DENSE} --qk-layernorm --attention-output-gate --num-query-groups 1 --mtp-num-layers 1"
+SHARDED = "--use-distributed-optimizer --overlap-grad-reduce --overlap-param-gather"
+CHUNKS = "--set engine.feed_forward_chunk_tokens=50 --set engine.feed_forward_serial_backward=true"
+SELECTIVE = "--recompute-granularity selective --recompute-modules layernorm mlp core_attn --no-patch fused-loss"
+CHUNKWISE = "--linear-cp-mode chunkwise"
+CASES = {
+    "dense": (DENSE, "", 4, grid(2, 2)),
+    "experts-cp2": (EXPERTS, f"{MUON} {PACKED}", 8, f"{grid(2, 2)} {CP} 2 {SERIAL}"),
+    "experts-ep2": (EXPERTS, "", 2, f"{grid(1, 2)} {EP} 2 --expert-tensor-parallel-size 1 --patch activation-offload"),
+    "full-gates": (FULL_GATES, MUON, 2, f"{grid(2, 1)} {SERIAL} {CHUNKS}"),
+    "biases-pipeline": (BIASED, PACKED, 4, f"{grid(1, 2)} {PP} 2 {CHUNKS}"),
+    "biases-sharded": (
+        f"{TIED} --num-query-groups 8",
+        f"{MUON} --use-distributed-optimizer",
+        4,
+        f"{grid(1, 2)} {SHARDED}",
+    ),
+    "mla-hybrid": (MLA, MUON, 4, f"{grid(1, 2)} {CP} 2 {HYBRID} --ulysses-degree-in-cp 2"),
+    "mla-adaptive": (MLA, PACKED, 4, f"{grid(2, 2)} {ADAPTIVE} --ulysses-degree-in-cp 1"),
+    "x3": (THIRDS, MUON, 3, grid(3, 1)),
+    "y3": (THIRDS, f"{MUON} {PACKED}", 3, f"{grid(1, 3)} {CHUNKWISE} --set tp-2d.chunks=4"),
+    "one-group-mtp": (GATED, "", 4, f"{grid(2, 2)} {SELECTIVE}"),
+    "megatrons-kda": (f"{KDA}/+- --normalization LayerNorm", "", 2, grid(1, 2)),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_losses_gradients_and_updated_weights_are_one_ranks(start, short_documents, case):
+    model, training, world, layout = CASES[case]
+    found = errors(f"{model} {training} --data-path {short_documents}", start(model), layout, world)
+    assert {key: error for key, error in found.items() if not error <= 1e-5} == {}
+
+
+def test_a_new_model_starts_with_equal_copies_and_different_blocks(tmp_path):
+    """The audit compares the copies before the first step, and after it."""
+    train(f"{KDA} {SMALL} {grid(2, 2)} --train-iters 1 --lr 0 --hidden-dropout 0.1 --save {tmp_path}", 4)
+    weight = tensors(tmp_path)["decoder.layers.1.mlp.linear_fc2.weight"]
+    blocks = [block for band in weight.chunk(2) for block in band.chunk(2, 1)]
+    assert len({float(block[0, 0]) for block in blocks}) == 4
+    assert [float(block.std()) for block in blocks] == pytest.approx([float(weight.std())] * 4, rel=0.1)
+
+
+def test_initialized_on_the_host_it_is_the_model_of_one_rank():
+    fresh = f"{DENSE} {SMALL} --use-cpu-initialization --make-vocab-size-divisible-by 1 --vocab-size 260 --mock-data"
+    fresh += " --tokenizer-type NullTokenizer --train-iters 1"
+    train(f"{fresh} {grid(2, 2)}", 4).assert_losses_match(train(fresh), 1e-6)
