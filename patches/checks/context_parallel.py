@@ -76,7 +76,8 @@ def _first_problem(run: Run, options: Options) -> str | None:
     if {"*", "+"} & set(geometry.symbols):
         if geometry.heads % (tensor * degree * options["head_groups"]):
             rounds = f" in {options['head_groups']} head groups" * (options["head_groups"] > 1)
-            return f"{geometry.heads} attention heads do not divide among {across}={tensor} x {degree} Ulysses ranks{rounds}."
+            ranks = f"{across}={tensor} x {degree} Ulysses ranks"
+            return f"{geometry.heads} attention heads do not divide among {ranks}{rounds}."
         if (
             run.backend.uses_te
             and (reason := why_te_core_stays(run.args))

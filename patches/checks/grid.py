@@ -19,8 +19,8 @@ def grid_problems(run: Run, options: Options) -> Iterator[str]:
     args = run.args
     if run.backend.uses_te:
         yield (
-            f"Patch 'tp-2d' has linear layers of its own, and this run has Transformer Engine's ({run.backend.reason}). "
-            "Drop one of the two."
+            "Patch 'tp-2d' has linear layers of its own, and this run has Transformer Engine's "
+            f"({run.backend.reason}). Drop one of the two."
         )
     for present, flag in (
         *((True, flag) for flag in run.weight_sharding_flags),

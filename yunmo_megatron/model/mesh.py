@@ -61,7 +61,7 @@ class Mesh:
     def of(cls, args: Namespace, world: int | None = None, grid: tuple[int, int] | None = None) -> Mesh:
         """The mesh that Megatron's flags ask for, on `world` ranks; by default on the fewest that it needs.
 
-        `grid` holds the sizes that were given for two-dimensional tensor parallelism, as `split_tensor_ranks` takes them.
+        `grid` holds X and Y under two-dimensional tensor parallelism, as `split_tensor_ranks` takes them.
         """
         sizes = {axis: getattr(args, flag.replace("-", "_")) for axis, flag in AXIS_FLAGS.items()}
         for axis, size in sizes.items():

@@ -56,5 +56,6 @@ def advice_on(splits: list[Split], *, two_dimensional: bool) -> str | None:
     return (
         f"In two dimensions, at best with --tp-2d {best.flags}, tensor and context parallelism send "
         f"{'less' if best.sent_gib < flat.sent_gib else 'no less'} than in one: {best.sent_gib:,.2f} GiB against "
-        f"{flat.sent_gib:,.2f}. Between nodes, it is {best.between_nodes_gib:,.2f} against {flat.between_nodes_gib:,.2f}."
+        f"{flat.sent_gib:,.2f}. Between nodes, it is {best.between_nodes_gib:,.2f} against "
+        f"{flat.between_nodes_gib:,.2f}."
     )

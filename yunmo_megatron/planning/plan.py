@@ -187,10 +187,11 @@ def _merge(layer: Recipe, request: Request, flags: Flags, catalog: Catalog) -> l
     request.engine.update(layer.engine)
     request.model.update(layer.model)
     new_flags, options = dict(layer.megatron), {name: dict(given) for name, given in layer.options.items()}
+    asked_for = {*request.named, *(name for patch in catalog if patch.name in request.named for name in patch.requires)}
     for patch in catalog:
         if not isinstance(new_flags.pop(patch.flag or "", True), bool):
             raise ConfigError(f"--{patch.flag} is a switch, and takes no value.")
-        if patch.name in request.named:
+        if patch.name in asked_for:
             move_flags_to_options(
                 patch, new_flags, options.setdefault(patch.name, {}), request.options.get(patch.name, {})
             )

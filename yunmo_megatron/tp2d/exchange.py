@@ -14,7 +14,7 @@ from yunmo_megatron.tp2d.grid import Grid, inner_positions, outer_positions
 
 
 def split_channels(whole_tokens: Tensor, grid: Grid) -> Tensor:
-    """From `[S / (x * y), ..., c]`, where rank r has the r-th contiguous part of the tokens, to `[S / x, ..., c / y]`."""
+    """From `[S / (x * y), ..., c]`, where rank r has the r-th run of the tokens, to `[S / x, ..., c / y]`."""
     if whole_tokens.shape[-1] % grid.y:
         raise ValueError(f"{whole_tokens.shape[-1]} channels do not divide among {grid.y} ranks")
     route = _route_of(grid, len(whole_tokens) * grid.x * grid.y, False, whole_tokens.device)

@@ -21,12 +21,12 @@ from yunmo_megatron.tp2d.grid import Grid
 
 
 def inward_linear(outer: Tensor, weight: Tensor, grid: Grid) -> Tensor:
-    """A block's first layer: from `[S / x, ..., in / y]` to `[S / y, ..., out / x]`. `weight` is `[out / x, in / y]`."""
+    """A block's first layer: `[S / x, ..., in / y]` to `[S / y, ..., out / x]`. `weight` is `[out / x, in / y]`."""
     return _linear(outer, weight, grid.x_group, grid.y_group, grid.chunks_of(len(outer) * grid.x))
 
 
 def outward_linear(inner: Tensor, weight: Tensor, grid: Grid) -> Tensor:
-    """A block's last layer: from `[S / y, ..., in / x]` to `[S / x, ..., out / y]`. `weight` is `[out / y, in / x]`."""
+    """A block's last layer: `[S / y, ..., in / x]` to `[S / x, ..., out / y]`. `weight` is `[out / y, in / x]`."""
     return _linear(inner, weight, grid.y_group, grid.x_group, grid.chunks_of(len(inner) * grid.y))
 
 
