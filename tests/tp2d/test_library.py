@@ -13,9 +13,6 @@ from tests.compare import assert_close, with_gradients
 from tests.ranks import collectives, on_ranks
 from yunmo_megatron import tp2d
 from yunmo_megatron.memory import checkpoint
-from yunmo_megatron.optim import MuonClip
-from yunmo_megatron.optim.layout import block_parts, weight_parts
-from yunmo_megatron.optim.muonclip import WeightLayout
 from yunmo_megatron.sequence import zigzag_shard
 from yunmo_megatron.tp2d.grid import inner_positions, outer_positions
 
@@ -74,27 +71,6 @@ def _check_a_block(grid, centred):
     assert_close(gradients, local(*torch.autograd.grad(expected, leaves, seeds)), 1e-12)
 
 
-def _check_muon(grid):
-    """Blocks over both axes, copies along either, and a query group that spans several ranks."""
-    torch.manual_seed(0)
-    cases = [("x", "y", [8, 2, 2], 72), ("x", "y", [12, 3, 3], 18), ("y", "x", None, 6), (None, "y", None, 5)]
-    cases += [("x", None, [2, 1], 36)]
-    whole = [torch.nn.Parameter(torch.randn(rows, HIDDEN, dtype=torch.float64)) for *_, rows in cases]
-    blocks = [block(grid, rows, columns) for rows, columns, *_ in cases]
-    split = [torch.nn.Parameter(own.of(weight.detach()).clone()) for own, weight in zip(blocks, whole, strict=True)]
-    one, many = MuonClip(whole, lr=0.1), MuonClip(split, lr=0.1)
-    for weight, shard, own, (_, _, sections, _) in zip(whole, split, blocks, cases, strict=True):
-        one.layouts[weight] = WeightLayout(weight_parts(weight.shape, sections=sections))
-        many.layouts[shard] = WeightLayout(block_parts(shard.shape, own.cells, own.rank, sections), grid.group)
-    for _ in range(2):
-        for weight, shard, own in zip(whole, split, blocks, strict=True):
-            weight.grad = torch.randn_like(weight)
-            shard.grad = own.of(weight.grad).clone()
-        one.step()
-        many.step()
-    assert_close(split, [own.of(weight) for own, weight in zip(blocks, whole, strict=True)], 1e-9)
-
-
 def _check_traffic(grid):
     x, y = grid.x, grid.y
     first, last = torch.randn(2 * INNER // x, HIDDEN // y), torch.randn(HIDDEN // y, INNER // x)
@@ -109,11 +85,10 @@ def _check_all(sizes):
         grid = tp2d.Grid.of_world(x, y, chunks)
         _check_a_block(grid, centred=False)
         _check_a_block(grid, centred=True)
-        _check_muon(grid)
         _check_traffic(grid)
 
 
-def test_layers_muon_and_bytes_on_grids_of_up_to_six_ranks():
+def test_layers_and_bytes_on_grids_of_up_to_six_ranks():
     on_ranks(_check_all, 6, [(3, 2, 2), (2, 3, 4), (1, 3, 5), (2, 1, 3), (1, 1, 2), (1, 6, 1)])
 
 

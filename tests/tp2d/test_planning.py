@@ -73,7 +73,7 @@ def test_the_nearest_layout_that_a_refusal_names_works(plan):
     for _ in range(25):
         x, y, context = (rng.choice(sizes) for sizes in ([1, 2, 3, 8], [2, 3, 4, 8], [1, 2]))
         model = rng.choice(["tiny", "tiny-dense", "tiny-moe"])
-        flags = f"--recipe {model} {grid(x, y)} {CP} {context} --world-size {x * y * context} --global-batch-size 768"
+        flags = f"--recipe {model} {grid(x, y)} {CP} {context} --world-size {x * y * context} --global-batch-size 2304"
         if isinstance(answer := plan(flags), str):
             advice = re.search(r"The nearest layout that works on \d+ ranks is (.*)\.$", answer)
             assert advice and isinstance(plan(f"{flags} {advice[1]}"), dict), (flags, answer)

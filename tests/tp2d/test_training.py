@@ -5,6 +5,8 @@ import pytest
 from tests.runs import CP, EP, PP, SMALL, tensors, train
 from tests.tp2d.runs import MORE_HEADS, MUON, PACKED, errors, grid
 from tests.training.test_layouts import ADAPTIVE, FULL_GATES, HYBRID, MLA, SERIAL, TIED
+from tests.verification.test_command import verify
+from tests.verification.test_shrinking import assert_shrinks
 
 DENSE = "--recipe tiny-dense --num-layers 2"
 KDA = "--recipe tiny --hybrid-layer-pattern K-+-"
@@ -28,7 +30,12 @@ CASES = {
         4,
         f"{grid(1, 2)} {SHARDED}",
     ),
-    "mla-hybrid": (MLA, MUON, 4, f"{grid(1, 2)} {CP} 2 {HYBRID} --ulysses-degree-in-cp 2"),
+    "mla-hybrid": (
+        MLA,
+        f"{MUON} --set muonclip.per_head=true",
+        4,
+        f"{grid(1, 2)} {CP} 2 {HYBRID} --ulysses-degree-in-cp 2",
+    ),
     "mla-adaptive": (MLA, PACKED, 4, f"{grid(2, 2)} {ADAPTIVE} --ulysses-degree-in-cp 1"),
     "x3": (THIRDS, MUON, 3, grid(3, 1)),
     "y3": (THIRDS, f"{MUON} {PACKED}", 3, f"{grid(1, 3)} {CHUNKWISE} --set tp-2d.chunks=4"),
@@ -57,3 +64,14 @@ def test_initialized_on_the_host_it_is_the_model_of_one_rank():
     fresh = f"{DENSE} {SMALL} --use-cpu-initialization --make-vocab-size-divisible-by 1 --vocab-size 260 --mock-data"
     fresh += " --tokenizer-type NullTokenizer --train-iters 1"
     train(f"{fresh} {grid(2, 2)}", 4).assert_losses_match(train(fresh), 1e-6)
+
+
+def test_verify_follows_each_layers_output_on_a_grid():
+    flags = f"{EXPERTS} --seq-length 32 --micro-batch-size 1 --global-batch-size 2 {grid(2, 2)}"
+    report = verify(flags, 4)
+    assert report["equal"] and "decoder.layers.2" in {check["tensor"] for check in report["checks"]}
+
+
+@pytest.mark.parametrize("layout", [grid(8, 4), f"{grid(4, 4)} {CP} 2 {HYBRID} --ulysses-degree-in-cp 4"])
+def test_verify_shrinks_a_grid(layout):
+    assert_shrinks(f"--recipe dense-1b {layout}", "cuda")

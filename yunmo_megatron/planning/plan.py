@@ -1,5 +1,6 @@
 """From layers of recipes to one plan: the patches that are on, and Megatron's flags."""
 
+import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -9,6 +10,7 @@ from typing import Any
 from yunmo_megatron.config.recipe import Recipe, load_recipe
 from yunmo_megatron.description import Device, Run
 from yunmo_megatron.errors import ConfigError, Problems
+from yunmo_megatron.model.mesh import AXIS_FLAGS, split_tensor_ranks
 from yunmo_megatron.planning.backend import unserved_flags
 from yunmo_megatron.planning.checks import check_run
 from yunmo_megatron.planning.describe import describe
@@ -124,10 +126,7 @@ def make_plan(
             plan.selection = fit_to_flags(
                 request, selection, catalog, lambda other: replace(plan, selection=other).describe(), adds=bare
             )
-            if not own_script and any(patch.tensor_axes for patch in selection.patches):
-                mesh = plan.describe().mesh
-                plan.flags["tensor-model-parallel-size"] = mesh.tensor
-                plan.flags |= {"sequence-parallel": True} if mesh.sequence_parallel else {}
+            plan.flags |= _flags_of_grid(plan)
             check(plan)
             return plan
 
@@ -143,6 +142,16 @@ def manifest_of_recipe(recipe: str) -> dict[str, Any]:
     plan = make_plan(load_recipe(recipe), lambda: "cpu")
     flags = {flag: value for flag, value in plan.flags.items() if flag not in ("load", "tokenizer-model")}
     return build_manifest(plan.selection) | {"megatron": flags, "tokenizer": None}
+
+
+def _flags_of_grid(plan: Plan) -> Flags:
+    """What Megatron is told under two-dimensional tensor parallelism. A script may still have to give a size."""
+    options = plan.selection.options
+    sizes = [options[patch.name][axis] for patch in plan.selection.patches for axis in patch.tensor_axes or ()]
+    if not sizes or (plan.own_script and not all(sizes)):
+        return {}
+    ranks = math.prod(split_tensor_ranks(plan.flags.get(AXIS_FLAGS["tensor"], 1), *sizes))
+    return {AXIS_FLAGS["tensor"]: ranks} | ({"sequence-parallel": True} if ranks > 1 else {})
 
 
 def _switches(layers: Sequence[Recipe], catalog: Catalog) -> dict[str, str]:

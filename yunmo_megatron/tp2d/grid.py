@@ -53,6 +53,10 @@ class Grid:
         most = self.chunks if ranks > 1 else 1
         return max(count for count in range(1, most + 1) if tokens // ranks % count == 0)
 
+    def outer_tokens(self, tokens: int) -> Tensor:
+        """Which tokens of a sequence of so many this rank holds in the outer layout."""
+        return outer_positions(tokens, self.x, self.y, self.chunks_of(tokens))[self.x_group.rank()]
+
 
 def inner_positions(tokens: int, y: int) -> Tensor:
     """`[y, tokens / y]`: the tokens that each place along Y holds in the inner layout."""

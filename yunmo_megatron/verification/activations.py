@@ -19,6 +19,7 @@ from torch.nn.modules.module import register_module_forward_hook
 
 from yunmo_megatron.sequence import Documents
 from yunmo_megatron.sequence.zigzag import zigzag_order
+from yunmo_megatron.tp2d import Grid
 from yunmo_megatron.verification.recordings import Piece
 from yunmo_megatron.verification.results import Kind
 from yunmo_megatron.verification.rounding import Noise
@@ -35,10 +36,13 @@ class Activations:
     Args:
         keep: Gets all that is seen.
         noise: Perturbs every module's output.
+        grid: Under two-dimensional tensor parallelism, that in whose outer layout the decoder's outputs are.
     """
 
-    def __init__(self, models: Sequence[MegatronModule], keep: Keep, noise: Noise | None, steer: Steer | None) -> None:
-        self.keep, self.noise, self.steer = keep, noise, steer
+    def __init__(
+        self, models: Sequence[MegatronModule], keep: Keep, noise: Noise | None, steer: Steer | None, grid: Grid | None
+    ) -> None:
+        self.keep, self.noise, self.steer, self.grid = keep, noise, steer, grid
         self.names = {module: name for model in models for name, module in _named_modules(model)}
         self.micro_batches = Counter[nn.Module]()
         """Those that each chunk of the model has had in this step."""
@@ -99,6 +103,9 @@ class Activations:
             output = (first, *output[1:]) if isinstance(output, tuple) else first
         if _WATCHED.fullmatch(name) and not self.rows.numel():
             self.seen.append(("output", name, first))
+        elif _WATCHED.fullmatch(name) and self.grid and name.startswith("decoder."):
+            rows = self.unscattered_rows[self.grid.outer_tokens(len(self.unscattered_rows))]
+            self._keep("output", name, first, rows, (self.grid.y_group.rank(), self.grid.y))
         elif _WATCHED.fullmatch(name):
             self._keep("output", name, first, self.rows)
         return output
@@ -121,15 +128,21 @@ class Activations:
         self._keep("routes", name, routes.view(own.shape), self.rows)
         return result
 
-    def _keep(self, kind: Kind, name: str, values: Tensor, rows: Tensor) -> tuple[str, Tensor]:
-        """A module may get its tokens in consecutive segments, or run again. Returns this call's name and rows."""
+    def _keep(
+        self, kind: Kind, name: str, values: Tensor, rows: Tensor, share: tuple[int, int] = (0, 1)
+    ) -> tuple[str, Tensor]:
+        """A module may get its tokens in consecutive segments, or run again. Returns this call's name and rows.
+
+        `share` says which of how many equal parts of the channels `values` has.
+        """
         call, start = divmod(self.tokens_done[kind, name], len(rows))
         self.tokens_done[kind, name] += len(values)
         name, rows, flags = name + f" (call {call + 1})" * bool(call), rows[start : start + len(values)], get_args()
         if values.shape[:2] == rows.shape:
             values = values.detach().flatten(2).flatten(0, 1).to("cpu", copy=True)
-            shape = flags.global_batch_size * flags.seq_length, values.shape[1]
-            self.keep(kind, name, Piece(shape, (rows.flatten(),), values))
+            (part, parts), width = share, values.shape[1]
+            shape = flags.global_batch_size * flags.seq_length, parts * width
+            self.keep(kind, name, Piece(shape, (rows.flatten(), slice(part * width, (part + 1) * width)), values))
         return name, rows
 
 

@@ -13,6 +13,7 @@ from megatron.training.callbacks import Callback, CallbackContext
 from torch import Tensor
 
 from yunmo_megatron.registry import Handle
+from yunmo_megatron.tp2d import Grid
 from yunmo_megatron.training.firing import from_all_ranks
 from yunmo_megatron.verification.activations import Activations
 from yunmo_megatron.verification.guide import Guide
@@ -43,7 +44,8 @@ class Recorder(Callback):
             dist.broadcast_object_list(shared)
         self.shards = find_shards(models, optimizer)
         self.guide = guide = Guide(shared[0], self.shards, self.noise) if shared[0] else None
-        self.activations = Activations(models, self._keep, self.noise, guide.logits if guide else None)
+        grid = next((grid for settings in self.handle.settings.values() for grid in settings.offered(Grid)), None)
+        self.activations = Activations(models, self._keep, self.noise, guide.logits if guide else None, grid)
         for shard in (shard for shard in self.shards if guide and shard.is_trained):
             shard.tensor.register_post_accumulate_grad_hook(self._note_the_order)
         optimizer.step = partial(self._step_optimizer, optimizer.step, lambda: float(optimizer.get_loss_scale()))

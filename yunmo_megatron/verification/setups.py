@@ -153,10 +153,11 @@ class Setup:
             flags["expert-tensor-parallel-size"] = None
         if axis == "pipeline" and (pattern := self.flags.get("hybrid-layer-pattern")):
             flags["hybrid-layer-pattern"] = pattern.replace("|", "")
-        return replace(self.with_flags(flags), replicas=1 if axis == "data" else self.replicas)
+        rest = self.without_patches([patch.name for patch in self.catalog if patch.tensor_axes and axis == "tensor"])
+        return replace(rest.with_flags(flags), replicas=1 if axis == "data" else self.replicas)
 
     @property
     def axes(self) -> dict[str, int]:
         """The size of each parallel axis that is in use."""
-        mesh = self.run.mesh
-        return {axis: size for axis, size in (mesh.sizes | {"data": mesh.data}).items() if size > 1}
+        sizes = {axis: getattr(self.run.mesh, axis) for axis in FLAGS_OF_AXES}
+        return {axis: size for axis, size in sizes.items() if size > 1}

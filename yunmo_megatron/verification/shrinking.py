@@ -55,12 +55,20 @@ def shrunk(job: Setup, ranks: int | None) -> tuple[Setup, list[str]]:
 
 def _with_fewer_ranks(job: Setup, run: Run, ranks: int | None) -> Setup:
     """Each axis keeps its smallest factor; context parallelism one for its all-to-all, and one for its ring."""
-    sizes = {axis: _smallest_factor(size) for axis, size in run.mesh.sizes.items()}
+    sizes = {axis: _smallest_factor(run.mesh.sizes[axis]) for axis in AXIS_FLAGS}
     patches = {name: dict(options) for name, options in job.patches.items()}
     flags: Flags = {}
-    if (degree := patches.get("ulysses", {}).get("degree", 0)) > 1:
+    if (degree := patches.get("ulysses", {}).get("degree", 0)) > 1 and run.mesh.tensor_y > 1:
+        sizes["context"] = run.mesh.context  # the degree may need any factor of it, or of Y
+    elif degree > 1:
         patches["ulysses"]["degree"] = _smallest_factor(degree)
         sizes["context"] = _smallest_factor(degree) * _smallest_factor(run.mesh.context // degree)
+    for patch in job.catalog:
+        if patch.tensor_axes and patch.name in patches:
+            x, y = _smallest_factor(run.mesh.tensor_x), run.mesh.tensor_y
+            y = y if degree > 1 else _smallest_factor(y)
+            patches[patch.name] |= zip(patch.tensor_axes, (x, y), strict=True)
+            sizes["tensor"] = x * y
     if levels := job.flags.get("hierarchical-context-parallel-sizes"):
         flags["hierarchical-context-parallel-sizes"] = levels = list(map(_smallest_factor, levels))
         sizes["context"] = math.prod(levels)

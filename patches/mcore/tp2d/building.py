@@ -68,6 +68,7 @@ def building_a_stack(config: TransformerConfig, settings: Settings) -> Iterator[
         raise ConfigError("Patch 'tp-2d' needs sequence_parallel=True in the model's config.")
     if state.groups is None or state.grid.group is not parallel_state.get_tensor_model_parallel_group():
         state.groups = GridGroups.create(config, settings)
+        settings.offer(state.grid)
     settings.note(f"{state.grid.x} x {state.grid.y}")
     outer, state.building = state.building, True
     try:
