@@ -63,7 +63,8 @@ def _activation_flows(stage: Stage) -> Iterator[_Flow]:
     for symbol, count in Counter(stage.layers).items():
         kind, repeats = layer_kind(symbol), count * passes / mesh.tensor
         yield from (flow._replace(size=count * flow.size) for flow in _tensor_flows(stage, symbol, passes))
-        total, ring = (sent(geometry, mesh, stage.execution) for sent in (kind.context_traffic, kind.ring_traffic))
+        total = kind.context_traffic(geometry, mesh, stage.execution)
+        ring = kind.ring_traffic(geometry, mesh, stage.execution)
         degree = mesh.token_shards if ring is None else stage.execution.all_to_all_ranks
         yield _Flow("context", repeats * (total - (ring or 0)), degree, mesh.tensor_x, all_to_all=True)
         yield _Flow("context", repeats * (ring or 0), mesh.token_shards // degree, mesh.tensor_x * degree)

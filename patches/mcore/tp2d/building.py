@@ -97,7 +97,7 @@ def layer_on_grid(spec: TransformerLayerSubmodules, state: GridState) -> Transfo
     _require(_class_of(spec.self_attention), (IdentityOp, *_MIXERS))
     spec = replace(spec, input_layernorm=_norm_on_grid(spec.input_layernorm, state.grid))
     _require(_class_of(spec.mlp), (IdentityOp, MLP, MoELayer))
-    if _class_of(spec.mlp) is not MLP:
+    if _class_of(spec.mlp) in (IdentityOp, MoELayer):
         return spec
     given = (
         spec.mlp.keywords if isinstance(spec.mlp, partial) else {**spec.mlp.params, "submodules": spec.mlp.submodules}

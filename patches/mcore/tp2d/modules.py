@@ -112,7 +112,7 @@ class _WithExtraState(nn.Module):
     def set_extra_state(self, state: object) -> None:
         pass
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         state_dict.setdefault(f"{prefix}_extra_state")
         super()._load_from_state_dict(state_dict, prefix, *args)
 
