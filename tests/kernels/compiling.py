@@ -1,7 +1,7 @@
 """Compile our Triton and Gluon kernels for a Hopper GPU that need not be there: `python -m tests.kernels.compiling`.
 
 Each kernel is reached through the function that launches it, on CPU tensors, so it gets the arguments of a real call.
-It prints a JSON list, with each kernel's name, PTX, bytes of shared memory, and what `ptxas` said.
+It prints a JSON list, with each kernel's name, PTX, bytes of shared memory, what `ptxas` said, and what it lost.
 """
 
 import contextlib
@@ -13,6 +13,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from tests.kernels.machine_code import disassemble, lost_operands
 from yunmo_megatron.attention.block import Block
 from yunmo_megatron.attention.max_logits_kernel import raise_max_logits
 from yunmo_megatron.fused import experts, rotary, rows
@@ -51,6 +52,7 @@ def main(launch):
         with contextlib.redirect_stdout(io.StringIO()) as log:
             kernel = run(self, *arguments, warmup=True, **options)
         facts = {"ptx": kernel.asm["ptx"], "shared": kernel.metadata.shared, "log": log.getvalue()}
+        facts["lost"] = lost_operands(disassemble(kernel.asm["cubin"]))
         compiled.setdefault(kernel.hash, {"name": self.__name__, **facts})
         return kernel
 

@@ -11,7 +11,7 @@ from yunmo_megatron.kda.chunks.plan import CHUNK_TOKENS, Plan
 from yunmo_megatron.kda.chunks.scans import VALUES, kda_join_cuts, kda_scan, kda_scan_to_cuts
 from yunmo_megatron.kda.chunks.within import BLOCK, kda_within_chunks
 
-WITHIN: dict[str, Any] = {"num_warps": 4, "maxnreg": 168}
+WITHIN: dict[str, Any] = {"num_warps": 4}
 SCAN: dict[str, Any] = {"STAGES": 3, "num_warps": 4}
 _JOIN_ROWS = 16
 

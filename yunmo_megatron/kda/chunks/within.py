@@ -57,12 +57,13 @@ def kda_within_chunks(
         bias = 0.0 if dt_bias is None else gl.load(dt_bias + head * K + first + j).to(gl.float32)
         decay, _ = log_decay(widen(gates.index(block).load(SQUARE)), bias, rate, bound, GATE)
         decay = to_shared(summable(gl.where(i < length, decay, 0.0)))
-        from_start = gl.exp2(_since(block // BLOCKS - 1, decay))  # -1, but not a constant that would take registers
+        zero = (length + block) // (4 * CHUNK)  # `ptxas` 12.8 loses a left operand that is the same in every round
+        from_start = gl.exp2(_since(zero - 1, decay))
         if FIRST:
             gl.store(vectors + first + j + 0 * i, from_start, i == CHUNK - 1)
         _store(decayed + first, widen(query.load(SQUARE)) * (scale * q_factor)[:, None] * from_start, K)
         _store(decayed + CHUNK * K + first, widen(key.load(SQUARE)) * k_factor[:, None] * from_start, K)
-        to_end = gl.exp2(-_since(block // BLOCKS + CHUNK - 1, decay))
+        to_end = gl.exp2(-_since(zero + CHUNK - 1, decay))
         _store(decayed + 2 * CHUNK * K + first, widen(key.load(SQUARE)) * to_end, K)
         if FIRST:
             level = TOP_LEVEL
