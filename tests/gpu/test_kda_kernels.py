@@ -17,18 +17,23 @@ def on_hopper():
         pytest.skip(reason)
 
 
-def test_errors_are_no_larger_than_flas():
+@pytest.mark.parametrize(
+    ("decay", "lengths", "options"),
+    [
+        *((decay, [2048], {}) for decay in DECAYS),
+        ("mild", [2048], {"alike": 3}),
+        *((decay, [1, 1, 700, 1, 63, 64, 65, 1, 1152], {}) for decay in ("near 0", "near -20")),
+        ("mild", [1] * 64, {}),
+        ("near 0", [8000], {}),
+    ],
+)
+def test_errors_are_no_larger_than_flas(decay, lengths, options):
     from fla.ops.kda import chunk_kda
 
-    worse = []
-    problems = [(decay, [2048], {}) for decay in DECAYS] + [("mild", [2048], {"alike": 3})]
-    problems += [(decay, [1, 1, 700, 1, 63, 64, 65, 1, 1152], {}) for decay in ("near 0", "near -20")]
     with yunmo_megatron.apply("kernel-presets", defaults=False):
-        for decay, lengths, options in [*problems, ("mild", [1] * 64, {}), ("near 0", [8000], {})]:
-            own, flas = Problem("cuda", lengths, 16, decay, **options).errors(ours, chunk_kda)
-            print(decay, len(lengths), options, *(f"{name} {own[name]:.4f}/{flas[name]:.4f}" for name in own))
-            worse += [(decay, lengths, name) for name in own if not own[name] <= flas[name]]
-    assert not worse
+        own, flas = Problem("cuda", lengths, 16, decay, **options).errors(ours, chunk_kda)
+    print(decay, len(lengths), options, *(f"{name} {own[name]:.5f}/{flas[name]:.5f}" for name in own))
+    assert not [name for name in own if not own[name] <= flas[name]]
 
 
 @pytest.mark.parametrize(

@@ -64,6 +64,12 @@ def summable(g: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def remainder(g: tl.tensor) -> tl.tensor:
+    """What `summable` rounds away, in the same form. It matters where a strong decay leaves little of a state."""
+    return (g * (_LOG2_E * _SHIFT) - summable(g).to(tl.float32)).to(tl.float16)
+
+
+@triton.jit
 def signs(i: tl.tensor, term: tl.tensor, token: tl.tensor) -> tl.tensor:
     """The factor of token `term`'s `summable` decay in `G_i - G_token`, to the base 2.
 

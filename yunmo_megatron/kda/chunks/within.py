@@ -7,7 +7,18 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from yunmo_megatron.hopper.compat import tma_load
 from yunmo_megatron.hopper.instructions import narrow, reciprocal, widen
 from yunmo_megatron.hopper.shared import SQUARE, await_use, barriers, buffers
-from yunmo_megatron.kda.chunks.decay import CHUNK, RANGE, TOP_LEVEL, factor, log_decay, middle, served, signs, summable
+from yunmo_megatron.kda.chunks.decay import (
+    CHUNK,
+    RANGE,
+    TOP_LEVEL,
+    factor,
+    log_decay,
+    middle,
+    remainder,
+    served,
+    signs,
+    summable,
+)
 from yunmo_megatron.kda.chunks.tiles import clear_beyond, indices, left_operand, row_layout, store_rows, to_shared
 
 BLOCK = gl.constexpr(64)
@@ -55,10 +66,11 @@ def kda_within_chunks(
     for block in range(BLOCKS):
         query, key, first = queries.index(block), keys.index(block), block * BLOCK
         bias = 0.0 if dt_bias is None else gl.load(dt_bias + head * K + first + j).to(gl.float32)
-        decay, _ = log_decay(widen(gates.index(block).load(SQUARE)), bias, rate, bound, GATE)
-        decay = to_shared(summable(gl.where(i < length, decay, 0.0)))
+        exact = gl.where(i < length, log_decay(widen(gates.index(block).load(SQUARE)), bias, rate, bound, GATE)[0], 0.0)
+        decay, rest = to_shared(summable(exact)), to_shared(remainder(exact))
         zero = (length + block) // (4 * CHUNK)  # `ptxas` 12.8 loses a left operand that is the same in every round
-        from_start = gl.exp2(_since(zero - 1, decay))
+        so_far = signs(i, j, zero - 1)
+        from_start = gl.exp2(warpgroup_mma(left_operand(so_far), rest, _product(so_far, decay)))
         if FIRST:
             gl.store(vectors + first + j + 0 * i, from_start, i == CHUNK - 1)
         _store(decayed + first, widen(query.load(SQUARE)) * (scale * q_factor)[:, None] * from_start, K)
