@@ -62,11 +62,9 @@ def fp8_jobs_of(name: str) -> list[Job]:
     jobs = [Job("ours, FP8", ours, profile=True)]
     jobs.append(peers["stock, FP8"] if "--recipe dense-1b" in ours else Job("ours, bf16", MODELS[name]))
     jobs.append(Job("ours, FP8, output layer too", f"{ours} --fp8-output-proj", profile=True))
-    adding = f"{ours} --set fp8.add_in_product=true"
-    jobs.append(Job("ours, FP8, adding in the product", adding))
     if name == "dense-1b":
         jobs.append(Job("ours, FP8, MuonClip", f"{ours} --patch muonclip"))
-        jobs.append(Job("ours, FP8, adding, fast input gradients", f"{adding} --set fp8.fast_input_gradients=true"))
+        jobs.append(Job("ours, FP8, fast input gradients", f"{ours} --set fp8.fast_input_gradients=true"))
     return jobs + [Job("ours, FP8, blockwise", f"{ours} --fp8-recipe blockwise")] * (name != "llama-8b-slice")
 
 

@@ -56,7 +56,6 @@ def chunk_mlp(
     per_token_scale: Tensor | None = None,
     **kwargs: object,
 ) -> Any:
-    """An expert is an MLP too. It comes after the router, so routing and its losses still see whole sequences."""
     from yunmo_patches.mcore.feed_forward.chunks import mlp_by_chunks
 
     return mlp_by_chunks(original, settings, self, hidden_states, per_token_scale, kwargs)
@@ -73,11 +72,9 @@ def chunk_grouped_experts(
     *args: object,
     **kwargs: object,
 ) -> Any:
-    from yunmo_patches.mcore.feed_forward.chunks import experts_by_chunks
+    from yunmo_patches.mcore.feed_forward.chunks import experts_by_chunks, manages_activations
 
     inputs = permuted_local_hidden_states, tokens_per_expert, permuted_probs
-    buffers = any(buffer is not None for buffer in (*args, *kwargs.values()))
-    if buffers or self.activation_recompute or self.config.fine_grained_activation_offloading:
-        settings.mark_idle("chunk_grouped_experts", "Megatron manages these experts' activations itself")
+    if manages_activations(self, settings, [*args, *kwargs.values()]):
         return original(self, *inputs, *args, **kwargs)
     return experts_by_chunks(original, settings, self, *inputs)

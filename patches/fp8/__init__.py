@@ -12,7 +12,7 @@ patch = Patch(
     provides=["fp8"],
     refuses=REFUSED,
     serves=SERVED,
-    replaces_te=False,
+    replaces_te=True,
     supports=MEGATRON | LIGER,
     precedes=MODEL,
     changes_maths=True,
@@ -38,7 +38,7 @@ patch = Patch(
             False, "Tensor cores keep the whole sum for an input's gradient, as they do in the forward pass"
         ),
         "add_in_product": Option(
-            False, "With a scale a tensor, cuBLASLt adds weight gradients straight to their buffers"
+            True, "With a scale a tensor, cuBLASLt adds weight gradients straight to their buffers"
         ),
     },
 )

@@ -40,7 +40,7 @@ def test_the_kernels_compile_to_fp8_instructions_and_cublas_gets_layouts_that_it
     assert {kernel["name"] for kernel in compiled} == names
     for kernel in compiled:
         name, log, ptx = kernel["name"], kernel["log"], kernel["ptx"]
-        assert kernel["shared"] <= 227 * 1024 and "Performance Loss" not in log, log
+        assert kernel["shared"] <= 227 * 1024 and "Performance Loss" not in log and not kernel["lost"], log
         assert int(re.search(r"(\d+) bytes stack frame", log)[1]) <= 96, log  # a few registers may spill
         if "grouped" in name:
             assert re.search(r"wgmma\.mma_async\S*\.f32\.e[45]m[32]\.e4m3", ptx) and "cp.async.bulk.tensor" in ptx

@@ -11,7 +11,6 @@ from yunmo_megatron.cli.training import recipe_layers
 from yunmo_megatron.planning.footprint import estimate
 from yunmo_megatron.planning.plan import make_plan
 from yunmo_megatron.planning.stage import stages_of
-from yunmo_patches.fp8 import patch
 
 
 def planned(flags, checked=True):
@@ -27,25 +26,31 @@ def test_the_patch_takes_megatrons_flags_and_keeps_our_layers():
         "format": "e4m3",
         "output_layer": True,
         "fast_input_gradients": False,
-        "add_in_product": False,
+        "add_in_product": True,
     }
     assert not run.backend.uses_te and "fp8" in run.features and not plan.notes
 
 
 @pytest.mark.parametrize(
-    ("flags", "replaces_te", "ours"),
+    ("flags", "ours", "explained"),
     [
-        ("--fp8-format hybrid", False, False),
-        ("--fp8-format hybrid", True, True),
-        ("--fp8-format hybrid --no-patch fp8", True, False),
-        ("--fp8-format hybrid --transformer-impl transformer_engine", True, False),
-        ("--fp8-format hybrid --fp8-param-gather --use-distributed-optimizer", True, False),
+        ("", True, False),
+        ("--fp8-recipe delayed --fp8-amax-history-len 1024", True, False),
+        ("--no-patch fp8", False, False),
+        ("--transformer-impl transformer_engine", False, False),
+        ("--fp8-param-gather --use-distributed-optimizer", False, False),
+        ("--fp8-recipe mxfp8", False, True),
+        ("--fp8-recipe blockwise", False, True),
     ],
 )
-def test_whose_fp8_the_bare_flag_asks_for(monkeypatch, flags, replaces_te, ours):
-    monkeypatch.setattr(patch, "replaces_te", replaces_te)
-    run = planned(flags, checked=False).describe()
-    assert ("fp8" in run.patches, run.backend.uses_te) == (ours, not ours)
+def test_whose_fp8_the_bare_flag_asks_for(monkeypatch, tmp_path, flags, ours, explained):
+    """Planning only looks whether Transformer Engine is there."""
+    (tmp_path / "transformer_engine").mkdir()
+    (tmp_path / "transformer_engine/__init__.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    plan = planned(f"--fp8-format hybrid {flags}")
+    assert ("fp8" in plan.describe().patches, plan.describe().backend.uses_te) == (ours, not ours)
+    assert any("in place of fp8" in note for note in plan.notes) == explained
     assert "fp8" not in planned("").selection
 
 

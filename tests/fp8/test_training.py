@@ -97,7 +97,7 @@ def test_gradients_are_those_of_the_definition(start, model, recipe):
 
 def test_a_restart_and_recompute_change_no_bit_and_checkpoints_move(start, tmp_path):
     plain = f"{MOE} {SMALL} --bf16 --patch muonclip --train-iters 4"
-    in_fp8, folder = f"{plain} --patch fp8 --fp8-format hybrid", tmp_path / "parts"
+    in_fp8, folder = f"{plain} --fp8-format hybrid", tmp_path / "parts"
     whole = train(f"{in_fp8} --no-patch activation-checkpointing --save {tmp_path / 'whole'}")
     parts = [train(f"{in_fp8} --save {folder} {stop}") for stop in ("--exit-interval 2", "")]
     assert parts[0].losses + parts[1].losses == whole.losses
@@ -110,6 +110,16 @@ def test_a_restart_and_recompute_change_no_bit_and_checkpoints_move(start, tmp_p
     again = train(f"{in_fp8} --load {tmp_path / 'bf16'} --allow-change fp8")
     assert in_bf16.losses[0] != whole.losses[2]
     assert in_bf16.losses + again.losses == pytest.approx(whole.losses[2:], rel=2e-3)
+
+
+def test_a_run_that_was_in_transformer_engines_fp8_goes_on_in_ours(tmp_path):
+    flags = f"--recipe tiny-dense {SMALL} --num-layers 1 --bf16 --train-iters 2 --save {tmp_path}"
+    train(f"{flags} --exit-interval 1")
+    for path in tmp_path.rglob("yunmo_manifest.json"):
+        manifest = json.loads(path.read_text())
+        manifest["megatron"]["fp8-format"] = "hybrid"
+        path.write_text(json.dumps(manifest))
+    assert "fp8_underflow" in train(f"{flags} --fp8-format hybrid").records[0]
 
 
 def test_a_scripts_own_flags_choose_the_recipe(tmp_path, short_documents):

@@ -34,7 +34,7 @@ def flags_of(model, recipe="tensorwise"):
 @pytest.mark.parametrize(
     ("model", "recipe", "flags"),
     [
-        (DENSE, "tensorwise", " --fp8-output-proj --set fp8.add_in_product=true"),
+        (DENSE, "tensorwise", " --fp8-output-proj"),
         (WITH_EXPERTS, "tensorwise", ""),
         (WITH_EXPERTS, "blockwise", ""),
     ],

@@ -40,6 +40,7 @@ FP8 = {
     "delayed": "--fp8-format hybrid --fp8-recipe delayed --fp8-amax-history-len 16 --fp8-amax-compute-algo max",
     "blockwise": "--fp8-format e4m3 --fp8-recipe blockwise",
 }
+FP8 = {recipe: f"{flags} --no-patch fp8" for recipe, flags in FP8.items()}
 BF16_TOLERANCE, FP8_TOLERANCE = 6e-2, 0.25
 
 

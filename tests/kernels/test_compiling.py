@@ -39,18 +39,32 @@ def events(ptx):
     return re.sub(r"\b(\w+)( \1\b)+", r"\1", " ".join(match.lastgroup for match in found))
 
 
+def compiled_by(module, cache):
+    environment = os.environ | {"TRITON_CACHE_DIR": str(cache), "CUDA_VISIBLE_DEVICES": ""}
+    done = subprocess.run([sys.executable, "-m", module], cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+def test_the_kernels_of_kda_and_of_experts_compile(tmp_path):
+    compiled = compiled_by("tests.kernels.compiling_hybrid", tmp_path)
+    assert {"kda_within_chunks", "kda_scan", "kda_input_gradients", "_product"} <= {k["name"] for k in compiled}
+    for kernel in compiled:
+        name, order = kernel["name"], events(kernel["ptx"])
+        assert kernel["shared"] <= 227 * 1024 and not kernel["lost"], name
+        assert "Performance Loss" not in kernel["log"], name
+        if name in ("kda_within_chunks", "kda_input_gradients"):
+            assert not re.search(r"(write|fence) (read )?(multiply|load)", order), "all warps write, fence, then meet"
+
+
 def test_every_kernel_compiles_with_its_barriers_and_without_stalls(tmp_path):
     """One test, so that parallel workers do not each compile."""
-    environment = os.environ | {"TRITON_CACHE_DIR": str(tmp_path), "CUDA_VISIBLE_DEVICES": ""}
-    done = subprocess.run(
-        [sys.executable, "-m", "tests.kernels.compiling"], cwd=ROOT, env=environment, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
-    compiled = json.loads(done.stdout)
+    compiled = compiled_by("tests.kernels.compiling", tmp_path)
     assert len(compiled) == 14 and sum(kernel["name"] in GLUON for kernel in compiled) == 5
     for kernel in compiled:
         name, log = kernel["name"], kernel["log"]
         assert kernel["shared"] <= 227 * 1024, name
+        assert not kernel["lost"], name
         assert "Performance Loss" not in log, log  # serialized products, or an ignored `setmaxnreg`
         assert int(re.search(r"(\d+) bytes stack frame", log)[1]) <= 32, log  # a few registers may spill
         if name in GLUON:

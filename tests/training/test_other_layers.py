@@ -73,7 +73,8 @@ def test_a_transformer_engine_that_cannot_load_costs_one_line(broken_te):
         ("--recipe kimi-linear-48b", "local", "default"),
         ("--recipe dense-1b --moe-grouped-gemm --attention-backend flash", "local", "default"),
         ("--recipe kimi-linear-48b --transformer-impl transformer_engine", "transformer_engine", "--transformer-impl"),
-        ("--recipe hybrid-1b --fp8-format hybrid", "transformer_engine", "--fp8-format"),
+        ("--recipe hybrid-1b --fp8-format hybrid", "local", "default"),
+        ("--recipe hybrid-1b --fp8-format hybrid --no-patch fp8", "transformer_engine", "--fp8-format"),
         ("--recipe hybrid-1b --hybrid-layer-pattern M-+-", "transformer_engine", "Mamba"),
         (
             "--recipe dense-1b --transformer-impl transformer_engine --patch ulysses --tensor-model-parallel-size 2 "
@@ -95,7 +96,10 @@ def test_plan_says_whose_layers_and_why(broken_te, monkeypatch, capsys, flags, l
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--fp8-format hybrid --transformer-impl local", "--fp8-format needs Transformer Engine's layers"),
+        (
+            "--fp8-format hybrid --no-patch fp8 --transformer-impl local",
+            "--fp8-format needs Transformer Engine's layers",
+        ),
         ("--transformer-impl transformer_engine --patch cpu", "need a GPU"),
         (
             "--transformer-impl transformer_engine --window-size 64,2 --patch ulysses --context-parallel-size 4",

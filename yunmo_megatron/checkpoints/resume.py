@@ -216,8 +216,12 @@ def _changes(old: Mapping[str, Any], new: Mapping[str, Any], catalog: Catalog) -
     changes = differences(comparable(old), comparable(new))
     for patch in (patch for patch in catalog if f"patches.{patch.name}" in changes):
         if patch.changes_maths:  # its flags were recorded as its options on one side, so they only seem to differ
-            for flag in (flag for option in patch.options.values() for flag in option.flags):
+            own = [flag for option in patch.options.values() for flag in option.flags]
+            for flag in own:
                 changes.pop(f"megatron.{flag}", None)
+            without = new if patch.name in old["patches"] else old
+            if patch.replaces_te and any(without["megatron"].get(flag) for flag in own):  # only the layers differ
+                changes[patch.name] = changes.pop(f"patches.{patch.name}")
         else:  # it only executes, but one of its options may change the maths
             defaults = {key: option.default for key, option in patch.options.items() if option.changes_maths}
             options = (defaults | manifest["patches"].get(patch.name, {}) for manifest in (old, new))

@@ -24,7 +24,7 @@ class Groups(NamedTuple):
     """`[groups + 1]`: each group's first row, and the end of the last."""
     tiles: Tensor
     """`[at most, 3]`: each tile's first row, the end of its group, and the group."""
-    count: Tensor
+    used: Tensor
     """`[1]`: how many of those tiles exist."""
 
     @staticmethod

@@ -101,7 +101,7 @@ def grouped_product(
         "transposed": ([1, 1, 256, depth], -(-height // 256)),
         "halves": ([1, 2, 128, depth], -(-height // 256)),
     }[form]
-    tables = groups.count, groups.tiles, right.slots, *(() if sources is None else (sources, left))
+    tables = groups.used, groups.tiles, right.slots, *(() if sources is None else (sources, left))
     programs = min(len(groups.tiles) * across, torch.cuda.get_device_properties(left.device).multi_processor_count)
     with torch.cuda.device(left.device):
         _product[(programs,)](
@@ -134,7 +134,7 @@ class _Operands(NamedTuple):
     """For each stage: the copy engine has filled it."""
     depth: gl.tensor
     groups: gl.tuple
-    """Empty; or `Groups.count`, `Groups.tiles` and `Matrices.slots`; and after them the sources and rows to gather."""
+    """Empty; or `Groups.used`, `Groups.tiles` and `Matrices.slots`; and after them the sources and rows to gather."""
 
 
 @gluon.jit(do_not_specialize=["rows", "down", "across", "depth"])

@@ -103,13 +103,41 @@ def make_plan(
     has to import torch. `catalog` is by default that of the installed patches.
     """
     catalog = catalog or Catalog.installed()
+
+    def refusal(implied: Sequence[str]) -> ConfigError | None:
+        try:
+            _plan_with(implied, layers, lambda: "cuda", Plan.check, own_script, catalog)
+        except ConfigError as error:
+            return error
+        return None
+
+    unmentioned = (patch for patch in catalog if all(patch.name not in layer.switches for layer in layers))
+    implied = [
+        patch.name for patch in unmentioned if patch.replaces_te and _spares_te(patch, layers) and not own_script
+    ]
+    if implied and (reason := refusal(implied)) and not refusal([]):
+        plan = _plan_with([], layers, visible_device, check, own_script, catalog)
+        plan.notes.append(f"Transformer Engine's layers run in place of {', '.join(implied)}. {reason}")
+        return plan
+    return _plan_with(implied, layers, visible_device, check, own_script, catalog)
+
+
+def _plan_with(
+    implied: Sequence[str],
+    layers: Sequence[Recipe],
+    visible_device: Callable[[], Device],
+    check: Callable[[Plan], None],
+    own_script: bool,
+    catalog: Catalog,
+) -> Plan:
+    """`implied` names the patches that are on because they spare the run Transformer Engine."""
     places = {key: place for layer in layers for key, place in layer.places.items()}
     taken = {flag for patch in catalog for flag in own_flags(patch)}
     translations = [translate(layer.megatron, taken) for layer in layers]
     translated = [replace(layer, megatron=own.flags) for layer, own in zip(layers, translations, strict=True)]
     notes = [note for own in translations for note in own.notes]
     with _all_at_once([problem for own in translations for problem in own.problems], places) as problems:
-        switches = _switches(translated, catalog)
+        switches = dict.fromkeys(implied, "on") | _switches(translated, catalog)
         request = Request(
             named=[name for name, switch in switches.items() if switch == "on"],
             excluded=[name for name, switch in switches.items() if switch == "off"],
@@ -163,9 +191,6 @@ def _switches(layers: Sequence[Recipe], catalog: Catalog) -> dict[str, str]:
             if switches.get(patch.name) == "off" and patch.switch in layer.engine:
                 del switches[patch.name]  # a later engine setting decides
         switches.update(layer.switches)
-    for patch in catalog:
-        if patch.replaces_te and _spares_te(patch, layers):
-            switches.setdefault(patch.name, "on")
     return switches
 
 

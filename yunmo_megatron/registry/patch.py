@@ -35,7 +35,8 @@ class Patch(Changes):
     serves: Sequence[str] = ()
     """Megatron's flags that it takes over, so that what stock Megatron needs for them no longer applies."""
     replaces_te: bool = False
-    """Whether `train` and `plan` switch it on where only flags that it serves would lead to Transformer Engine."""
+    """Whether `train` and `plan` switch it on where only flags that it serves would lead to Transformer Engine.
+    If it then refuses a run that works on those layers, they run instead."""
     provides: Sequence[Feature] = ()
     flag: str | None = None
     """A command-line switch, without the leading dashes, that turns it on."""

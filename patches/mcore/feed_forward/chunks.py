@@ -68,3 +68,11 @@ def experts_by_chunks(
 
     serial = settings.engine.feed_forward_serial_backward
     return forward_in_pieces(experts, [tokens, routing_weights], rows, run_chunk, serial_backward=serial), None
+
+
+def manages_activations(experts: TEGroupedMLP, settings: Settings, buffers: list[object]) -> bool:
+    """Whether Megatron recomputes, offloads or places these experts' activations itself. The patch is then idle."""
+    offloads = experts.config.fine_grained_activation_offloading
+    if managed := bool(any(buffer is not None for buffer in buffers) or experts.activation_recompute or offloads):
+        settings.mark_idle("chunk_grouped_experts", "Megatron manages these experts' activations itself")
+    return managed

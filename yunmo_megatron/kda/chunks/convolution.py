@@ -3,6 +3,9 @@
 A thread walks its channels through one chunk of tokens, and keeps the last three inputs in registers.
 """
 
+# mypy: disable-error-code="assignment"
+# Triton grows tuples in unrolled loops, and takes no annotation on them.
+
 from typing import Any
 
 import torch

@@ -45,7 +45,7 @@ def delta_rule_gradients(
             for x, given in zip(found, usable, strict=True)
         ]
         if call.use_beta_sigmoid_in_kernel:
-            found[4] = found[4] * inputs.beta.view_as(call.beta) * torch.sigmoid(-call.beta.float())
+            found[4] = cast(Tensor, found[4]) * inputs.beta.view_as(call.beta) * torch.sigmoid(-call.beta.float())
     return [*found, _as_given(dinitial, call), dA_log, ddt_bias]
 
 
