@@ -42,7 +42,8 @@ def export_all(root: Path, tokenizers: list[str]) -> None:
     from tests.hub.models import MODELS, convert, saved_model
     from yunmo_megatron.data.tokenizers import load_tokenizer
 
-    known = [name for name, (model_type, _) in MODELS.items() if model_type != "kimi_linear"]  # 4 lacks it
+    newer = "kimi_linear", "qwen3_5_text", "qwen3_5_moe_text"  # 4 lacks them
+    known = [name for name, (model_type, _) in MODELS.items() if model_type not in newer]
     for number, (name, tokenizer) in enumerate(
         [*((name, "bytes") for name in known), *(("llama", t) for t in tokenizers)]
     ):

@@ -26,7 +26,7 @@ patch = Patch(
     supports=MEGATRON | FLA | {"emerging-optimizers": "==0.3.*"},
     optional_imports=["transformer_engine.pytorch", "apex"],
     precedes=MODEL,
-    model_keys=["kda_two_stage_gates", "gdn_plain_output_norm", *routers.MODEL_KEYS],
+    model_keys=["kda_two_stage_gates", "gdn_plain_output_norm", "yarn_partial_rotary", *routers.MODEL_KEYS],
     options={"ordered_buckets": Option(True, "Overlapped reductions start in one order on every rank")},
 )
 for concern in (

@@ -23,6 +23,13 @@ QWEN_MOE = GROUPED | {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermedi
 DEEPSEEK = MLA | {"q_lora_rank": 12, "qk_rope_head_dim": 8, "n_routed_experts": 12, "moe_intermediate_size": 16}
 DEEPSEEK |= {"first_k_dense_replace": 1, "rms_norm_eps": 1e-3, "max_position_embeddings": 512}
 DEEPSEEK |= {"num_experts_per_tok": 4, "n_group": 4, "topk_group": 2, "routed_scaling_factor": 1.7}
+DELTA_NET = GROUPED | {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+}
+DELTA_NET |= {"linear_num_key_heads": 4, "linear_num_value_heads": 8, "linear_key_head_dim": 8}
+DELTA_NET |= {"linear_value_head_dim": 6, "linear_conv_kernel_dim": 3, "partial_rotary_factor": 0.5}
+GATED_EXPERTS = QWEN_MOE | DELTA_NET | {"shared_expert_intermediate_size": 24}
 MODELS = {
     "llama": (
         "llama",
@@ -61,6 +68,13 @@ MODELS = {
         | {"q_lora_rank": None, "rope_interleave": False, "norm_topk_prob": False}
         | {"num_experts_per_tok": 3, "n_shared_experts": 0},
     ),
+    "qwen3-next": ("qwen3_next", GATED_EXPERTS | {"router_aux_loss_coef": 0.02}),
+    "qwen3-next-mixed": (
+        "qwen3_next",
+        GATED_EXPERTS | {"mlp_only_layers": [1], "norm_topk_prob": False, "rope_parameters": YARN},
+    ),
+    "qwen3.5": ("qwen3_5_text", DELTA_NET | {"tie_word_embeddings": True}),
+    "qwen3.5-moe": ("qwen3_5_moe_text", GATED_EXPERTS),
     "kimi": ("kimi_linear", KIMI | {"num_experts_per_tok": 3}),
     "kimi-groups": (
         "kimi_linear",

@@ -1,5 +1,6 @@
 """transformers is the independent judge of what the patched model computes."""
 
+import inspect
 import shutil
 from functools import partial
 from pathlib import Path
@@ -11,12 +12,13 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from tests.compare import assert_close
-from tests.hub.models import assert_identical, convert, edit_config, files, loaded, saved_model
+from tests.hub.models import assert_identical, config_for, convert, edit_config, files, loaded, saved_model
 from tests.hub.probe import record_first_batch
 from tests.runs import CP, EP, PP, SMALL, TP, tensors, train
 from tests.training.test_layouts import MLA
 from yunmo_megatron.hub.checkpoint_files import locate
-from yunmo_megatron.model.families import links_of
+from yunmo_megatron.model.families import family_of, links_of
+from yunmo_megatron.model.families.links import fusing
 from yunmo_megatron.testing import assert_equivalent
 
 ONE_BATCH = "--seq-length 160 --micro-batch-size 2 --train-iters 1 --clip-grad 1e9"
@@ -52,11 +54,20 @@ def first_batch(arguments, world, folder, model):
         ("qwen3-moe-mixed", 1, ""),
         ("deepseek", 4, f"{TP} 2 --sequence-parallel {CP} 2 {EP} 2 --patch ulysses"),
         ("kimi-k2", 1, ""),
+        ("qwen3-next", 4, f"{TP} 2 --sequence-parallel {CP} 2 {EP} 2 --patch ulysses"),
+        ("qwen3-next-mixed", 1, "--set engine.recurrent_segment_tokens=64"),
+        ("qwen3.5", 2, f"{CP} 2 --patch ulysses --set ulysses.kda_mode=chunkwise"),
+        ("qwen3.5-moe", 1, ""),
         ("deepseek-odd", 2, f"{TP} 2 --sequence-parallel"),
     ],
 )
-def test_logits_and_gradients_are_those_of_transformers_and_the_way_back_is_exact(tmp_path, name, world, flags):
+def test_logits_and_gradients_are_those_of_transformers_and_the_way_back_is_exact(
+    tmp_path, monkeypatch, name, world, flags
+):
     model, ours = saved_model(name, tmp_path / "in"), tmp_path / "ours"
+    if hasattr(code := inspect.getmodule(model), "torch_recurrent_gated_delta_rule"):
+        # Its chunked form gives `A_log` a gradient that is up to 4e-4 from fp64's. Its recurrent form is within 1e-6.
+        monkeypatch.setattr(code, "torch_chunk_gated_delta_rule", code.torch_recurrent_gated_delta_rule)
     assert convert("import-hf", tmp_path / "in", "--output", ours) == 0
     arguments = f"--recipe {ours}/recipe.yaml {ONE_BATCH} --save {tmp_path}/step {flags}"
     run, logits, expected, loss = first_batch(arguments, world, tmp_path, model)
@@ -82,10 +93,11 @@ def test_logits_and_gradients_are_those_of_transformers_and_the_way_back_is_exac
         for link, (key, index) in zip(links, places, strict=True)
         for name, part in link.split(moments[key][index]).items()
     }
+    actual = dict(fusing(actual.items(), family_of(model.config.model_type).fused_tensors(model.config)))
     assert_close(actual, {name: theirs[name] for name in actual}, 1e-4)
 
 
-@pytest.mark.parametrize("name", ["kimi", "mixtral", "qwen3-moe-mixed", "deepseek"])
+@pytest.mark.parametrize("name", ["kimi", "mixtral", "qwen3-moe-mixed", "deepseek", "qwen3-next"])
 def test_an_imported_model_trains_with_muonclip_under_pipeline_and_expert_parallelism(tmp_path, name):
     saved_model(name, tmp_path / "in")
     assert convert("import-hf", tmp_path / "in", "--output", tmp_path / "ours") == 0
@@ -97,6 +109,8 @@ def test_an_imported_model_trains_with_muonclip_under_pipeline_and_expert_parall
     [
         "--recipe tiny",
         "--recipe tiny-dense",
+        "--recipe tiny-gdn --hybrid-layer-pattern G-*- --num-layers 4 --set model.gdn_plain_output_norm=false",
+        "--recipe tiny-gdn --hybrid-layer-pattern G-*- --num-layers 4 --set megatron.apply-layernorm-1p=false",
         "--recipe tiny-moe --set megatron.moe-router-enable-expert-bias=false",
         "--recipe tiny-dense --num-layers 2 --num-experts 4 --moe-layer-freq [1,1]",
         f"{MLA} --qk-layernorm --norm-epsilon 1e-6 --rope-type yarn --rotary-scaling-factor 4 --mscale 0.5",
@@ -115,6 +129,20 @@ def test_a_trained_recipe_gives_the_same_loss_in_transformers(tmp_path, start, m
     prompt = tokenizer("déf x", return_tensors="pt")
     assert prompt.input_ids.tolist() == [list("déf x".encode())] and tokenizer.decode(prompt.input_ids[0]) == "déf x"
     assert loaded(tmp_path / "out").generate(**prompt, min_new_tokens=4, max_new_tokens=4).shape == (1, 10)
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", "qwen3.5-moe"])
+def test_the_text_model_comes_out_of_one_that_also_sees_images(tmp_path, capsys, name):
+    text, vision = config_for(name), {"depth": 1, "hidden_size": 16, "intermediate_size": 8, "num_heads": 2}
+    parts = {"text_config": text.to_dict(), "vision_config": vision, "tie_word_embeddings": text.tie_word_embeddings}
+    config = transformers.AutoConfig.for_model(text.model_type.removesuffix("_text"), **parts)
+    (model := transformers.AutoModelForImageTextToText.from_config(config).eval()).save_pretrained(tmp_path / "in")
+    assert convert("import-hf", tmp_path / "in", "--output", tmp_path / "ours") == 0
+    assert "encoder of images is left out" in capsys.readouterr().out
+    assert convert("export-hf", tmp_path / "ours", "--output", tmp_path / "out") == 0
+    exported, tokens = loaded(tmp_path / "out"), torch.arange(40)[None]
+    assert exported.config.architectures == [type(exported).__name__]
+    assert_close(exported(tokens).logits, model(tokens).logits, 1e-6)
 
 
 def test_a_checkpoint_without_a_manifest_is_exported_with_a_recipe(tmp_path, start, capsys):

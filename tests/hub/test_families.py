@@ -31,7 +31,8 @@ def test_an_unknown_family_is_refused_with_the_known_ones():
 @pytest.mark.parametrize("name", MODELS)
 def test_a_models_flags_lead_back_to_its_family_and_to_the_same_flags(name):
     flags, model = sections(name)
-    fields = config_of(all_values(flags), ModelGeometry(**model).to_dict(), shaping=())
+    came_as = "qwen3_5_moe_text" if name == "qwen3.5-moe" else None  # it has Qwen3-Next's flags
+    fields = config_of(all_values(flags), ModelGeometry(**model).to_dict(), (), came_as)
     assert fields["model_type"] == MODELS[name][0]
     assert sections_of(transformers.AutoConfig.for_model(**fields, pad_token_id=None)) == (flags, model)
 
@@ -39,9 +40,9 @@ def test_a_models_flags_lead_back_to_its_family_and_to_the_same_flags(name):
 @pytest.mark.parametrize("name", MODELS)
 def test_a_flag_that_the_family_does_not_read_stops_the_export(name):
     flags, model = sections(name)
-    values = all_values(flags | {"attention-output-gate": True})
-    with pytest.raises(ConfigError, match=f"{family_of(MODELS[name][0]).name}, cannot express --attention-output-gate"):
-        config_of(values, ModelGeometry(**model).to_dict(), shaping=["attention-output-gate"])
+    values, family = all_values(flags | {"qk-l2-norm": True}), family_of(MODELS[name.replace("3.5-moe", "3-next")][0])
+    with pytest.raises(ConfigError, match=f"{family.name}, cannot express --qk-l2-norm"):
+        config_of(values, ModelGeometry(**model).to_dict(), shaping=["qk-l2-norm"])
 
 
 @pytest.mark.parametrize(
@@ -58,6 +59,10 @@ def test_a_flag_that_the_family_does_not_read_stops_the_export(name):
         ("deepseek", {"attention_bias": True}, "attention_bias"),
         ("deepseek", {"scoring_func": "softmax"}, "scoring_func"),
         ("deepseek", {"rope_parameters": YARN | {"truncate": False}}, "truncate"),
+        ("qwen3-next", {"attention_bias": True}, "attention_bias"),
+        ("qwen3-next", {"shared_expert_intermediate_size": 0}, "shared_expert_intermediate_size"),
+        ("qwen3.5", {"partial_rotary_factor": 0.2}, "partial_rotary_factor"),
+        ("qwen3.5", {"layer_types": ["sliding_attention"] * 3}, "layer_types"),
         ("kimi", {"mla_use_nope": False}, "mla_use_nope"),
     ],
 )

@@ -123,6 +123,8 @@ def test_the_older_spellings_alone_describe_the_same_model(tmp_path, name):
     assert convert("export-hf", tmp_path / "ours", "--output", out, "--tokenizer", "bytes") == 0
     config = json.loads((out / "config.json").read_text())
     newer = {"rope_parameters", "dtype", "layer_types", "mlp_layer_types", "num_mtp_layers"}
+    if "linear_num_key_heads" in config:  # Qwen3-Next has had no other spelling
+        newer.remove("layer_types")
     if config["model_type"] in ("qwen3_moe", "kimi_linear"):
         newer |= {"num_local_experts", "linear_head_dim", "linear_num_heads", "linear_conv_kernel_dim"}
     (out / "config.json").write_text(json.dumps({key: own for key, own in config.items() if key not in newer}))

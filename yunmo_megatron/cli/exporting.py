@@ -45,7 +45,7 @@ def export_hf(args: Namespace) -> None:
     tokenizer = _tokenizer_of(checkpoint, manifest, args.tokenizer)
     origin = Origin.of(checkpoint, stored)
     config = AutoConfig.for_model(**dict.fromkeys(SPECIAL_TOKENS) | _config_arguments(manifest, tokenizer, origin))
-    config.architectures = [type(config).__name__.replace("Config", "ForCausalLM")]
+    config.architectures = [type(config).__name__.removesuffix("Config").removesuffix("Text") + "ForCausalLM"]
     with whole_folder(args.output) as folder:
         if stored:
             checkpoints.check_sums(checkpoint, stored, checkpoints.checksums(checkpoint, stored["files"]))
@@ -62,7 +62,10 @@ def export_hf(args: Namespace) -> None:
 
 def _zero_centred(manifest: dict[str, Any]) -> Callable[[str], bool]:
     """Which keys are the scales of norms that `--apply-layernorm-1p` stores as offsets from one."""
-    plain = ("q_layernorm.weight", "kv_layernorm.weight") if manifest["model"].get("mla_latent_norm_eps") else ()
+    plain: tuple[str, ...] = (
+        ("q_layernorm.weight", "kv_layernorm.weight") if manifest["model"].get("mla_latent_norm_eps") else ()
+    )
+    plain += ("out_norm.weight",) * bool(manifest["model"].get("gdn_plain_output_norm"))
     offsets = bool(manifest["megatron"].get("apply-layernorm-1p"))
     return lambda key: offsets and key.endswith(("norm.weight", "layer_norm_weight")) and not key.endswith(plain)
 

@@ -7,12 +7,14 @@ from typing import Any
 
 @dataclass(frozen=True, kw_only=True)
 class ModelGeometry:
-    """Settings of the KDA, GDN, MLA and expert layers that change what the model computes."""
+    """Settings of the layers that change what the model computes."""
 
     kda_two_stage_gates: bool = False
     """Project KDA's decay and output gates through a bottleneck of one head's width, as Kimi-Linear does."""
     gdn_plain_output_norm: bool = False
     """Exempt Gated DeltaNet's output norm from `--apply-layernorm-1p`, as Qwen3-Next does."""
+    yarn_partial_rotary: bool = False
+    """Let `--rotary-percent` apply under YaRN too. Megatron's YaRN ignores that flag, and rotates the whole head."""
     mla_rotary: bool = True
     """Apply rotary embeddings in MLA. If false, the shared key and the matching part of each query are unrotated."""
     mla_latent_norm_eps: float | None = None
@@ -27,7 +29,7 @@ class ModelGeometry:
     """A group of experts is ranked by the sum of this many of its best scores. None is the experts taken from each."""
 
     def __post_init__(self) -> None:
-        for name in ("kda_two_stage_gates", "gdn_plain_output_norm", "mla_rotary"):
+        for name in ("kda_two_stage_gates", "gdn_plain_output_norm", "yarn_partial_rotary", "mla_rotary"):
             if type(getattr(self, name)) is not bool:
                 raise TypeError(f"{name} must be true or false, got {getattr(self, name)!r}")
         eps = self.mla_latent_norm_eps

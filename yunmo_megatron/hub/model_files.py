@@ -46,10 +46,11 @@ def read_config(folder: Path, changes: Mapping[str, object] | None = None) -> Pr
 
     try:
         content = json.loads((folder / "config.json").read_bytes())
-        content |= changes or {}
+        family = family_of((content | dict(changes or {}))["model_type"])
+        content = family.text_fields(content) | dict(changes or {})
         if content.get("per_layer_config"):
             refuse_import("per_layer_config")
-        return AutoConfig.for_model(**content | {"model_type": family_of(content["model_type"]).model_type})
+        return AutoConfig.for_model(**content | {"model_type": family.model_type})
     except ConfigError:
         raise
     except Exception as error:  # the errors of transformers' validators share no base class

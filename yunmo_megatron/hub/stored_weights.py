@@ -46,6 +46,13 @@ class StoredWeights:
                         self.places[rename(f"{stack[1]}.{expert}.{part}.weight")] = place
             else:
                 self.places[rename(name)] = _Place(name)
+        self.fused = {part: link for link in family_of(config.model_type).fused_tensors(config) for part in link.names}
+        stored = {key: self.places.pop(key, None) for key in {link.key for link in self.fused.values()}}
+        self.places |= {part: place for part, link in self.fused.items() if (place := stored[link.key])}
+
+    def stored_name(self, name: str) -> str:
+        """The tensor in which files hold the weight that links call `name`."""
+        return self.fused[name].key if name in self.fused else name
 
     def read(self, name: str, wide: torch.dtype = torch.bfloat16) -> Tensor:
         """The weight, on the CPU: in its stored dtype, or in `wide` if that is FP8."""
@@ -58,6 +65,8 @@ class StoredWeights:
                 f"{place.stored_name} is quantized, as {weight.dtype}. Only block FP8 can be imported, which needs a "
                 f"quantization_config in config.json, and beside each FP8 weight its *{_SCALES}."
             )
+        if name in self.fused:
+            return self.fused[name].split(weight)[name]
         return weight if place.parts == 1 else weight.chunk(place.parts)[place.part]
 
 

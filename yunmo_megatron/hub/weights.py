@@ -17,7 +17,7 @@ from yunmo_megatron.hub.checkpoint_files import CheckpointReader, locate, write_
 from yunmo_megatron.hub.model_files import TensorFiles, write_tensors
 from yunmo_megatron.hub.stored_weights import StoredWeights
 from yunmo_megatron.model.families import family_of, links_of
-from yunmo_megatron.model.families.links import EMBEDDING, OUTPUT, Link
+from yunmo_megatron.model.families.links import EMBEDDING, OUTPUT, Link, fusing
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -49,7 +49,9 @@ def import_weights(
     weights = StoredWeights(files, config)
     linked_names = {name for link in links for name in link.names}
     if missing := sorted(linked_names - weights.places.keys()):
-        raise ConfigError(f"The weights lack {missing[0]}, which config.json calls for. Fetch the model again.")
+        raise ConfigError(
+            f"The weights lack {weights.stored_name(missing[0])}, which config.json calls for. Fetch the model again."
+        )
     embedding = weights.read(next(link.names[0] for link in links if link.key == EMBEDDING))
     if embedding.shape != (config.vocab_size, config.hidden_size):
         raise ConfigError(
@@ -58,7 +60,8 @@ def import_weights(
         )
     unlinked = weights.places.keys() - linked_names
     head = {name for name in unlinked if family.is_of_prediction_head(config, name)}
-    for name in sorted(unlinked - head):
+    vision = set(filter(family.is_of_vision_tower, unlinked))
+    for name in sorted(unlinked - head - vision):
         # Some files also hold the rotary frequencies, or a copy of a tied embedding. Neither is a weight to train.
         if not (name.endswith("inv_freq") or (name == "lm_head.weight" and torch.equal(weights.read(name), embedding))):
             raise ConfigError(
@@ -68,6 +71,8 @@ def import_weights(
     del embedding
     if head:
         say(f"The head for multi-token prediction is left out: {len(head):,} tensors, such as {min(head)}.")
+    if vision:
+        say(f"The encoder of images is left out: {len(vision):,} tensors, such as {min(vision)}.")
     if weights.block:
         say(f"The weights in block FP8 are widened to {dtype}.")
 
@@ -75,7 +80,9 @@ def import_weights(
         try:
             return link.join([weights.read(name, dtype) for name in link.names])
         except RuntimeError:
-            raise ConfigError(f"{link.names[0]} does not have the shape that config.json calls for.") from None
+            raise ConfigError(
+                f"{weights.stored_name(link.names[0])} does not have the shape that config.json calls for."
+            ) from None
 
     write_checkpoint(checkpoint, ((link, megatron_tensor(link)) for link in track(links)))
     return dtype
@@ -117,8 +124,8 @@ def export_weights(
             tensor = reader.read(*place) if place else torch.zeros(link.zeros_if_absent or ())
             if link.key in (EMBEDDING, OUTPUT):
                 tensor = tensor[: config.vocab_size]
-            if is_zero_centred(link.key):
-                tensor = (tensor.float() + 1).to(dtype or tensor.dtype)
+            if shift := is_zero_centred(link.key) - link.zero_centred:
+                tensor = (tensor.float() + shift).to(dtype or tensor.dtype)
             if dtype is not None and not link.keeps_dtype:
                 tensor = tensor.to(dtype)
             if not tensor.isfinite().all():
@@ -127,4 +134,4 @@ def export_weights(
             for name, shape in link.empty_tensors.items():
                 yield name, tensor.new_empty(shape)
 
-    write_tensors(folder, tensors(), shard_bytes)
+    write_tensors(folder, fusing(tensors(), family_of(config.model_type).fused_tensors(config)), shard_bytes)

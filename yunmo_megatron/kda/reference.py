@@ -128,14 +128,15 @@ def _delta_rule(
 
     q, k, v, g, beta = map(chunked, (q, k, v, g, beta))
     decay = g.cumsum(-2)
-    future = torch.ones(_CHUNK, _CHUNK, dtype=torch.bool, device=q.device).triu(1)[..., None]
-    decayed_keys = (decay[..., :, None, :] - decay[..., None, :, :]).masked_fill(future, 0).exp() * k[..., None, :, :]
+    # A token's decay to itself is a constant: as a difference, it would add and take away a large gradient.
+    not_earlier = torch.ones(_CHUNK, _CHUNK, dtype=torch.bool, device=q.device).triu()[..., None]
+    between = (decay[..., :, None, :] - decay[..., None, :, :]).masked_fill(not_earlier, 0).exp()
+    decayed_keys = between * k[..., None, :, :]
     qk, kk = (decayed_keys @ torch.stack([q, k], -1)).unbind(-1)
     written = beta * torch.cat([k * decay.exp(), v], -1)
     solved = torch.linalg.solve_triangular((beta * kk).tril(-1), written, upper=False, unitriangular=True)
     w, u = solved.split([k.shape[-1], v.shape[-1]], -1)
-    last = decay[..., -1:, :]
-    steps = zip(w, u, (k * (last - decay).exp()).mT, last.exp().mT, strict=True)
+    steps = zip(w, u, decayed_keys[..., -1, :, :].mT, decay[..., -1:, :].exp().mT, strict=True)
 
     batch = q.shape[1]
     starts = initial.split(batch) if initial is not None else None

@@ -14,7 +14,9 @@ from yunmo_megatron.model.families.links import Link
 from yunmo_megatron.model.families.llama import Llama
 from yunmo_megatron.model.families.mistral import Mistral, Mixtral
 from yunmo_megatron.model.families.qwen import Qwen2, Qwen3
+from yunmo_megatron.model.families.qwen3_5 import Qwen3_5, Qwen3_5Moe
 from yunmo_megatron.model.families.qwen3_moe import Qwen3Moe
+from yunmo_megatron.model.families.qwen3_next import Qwen3Next
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -30,6 +32,9 @@ FAMILIES: tuple[Family, ...] = (
     Qwen3Moe(),
     DeepseekV3(),
     KimiLinear(),
+    Qwen3Next(),
+    Qwen3_5(),
+    Qwen3_5Moe(),
 )
 """From the general to the specific: a run is exported as the last family that matches its flags."""
 

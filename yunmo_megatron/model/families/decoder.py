@@ -15,7 +15,6 @@ if TYPE_CHECKING:
 _DECODER_FIELDS = {
     "vocab-size": "vocab_size",
     "hidden-size": "hidden_size",
-    "ffn-hidden-size": "intermediate_size",
     "num-attention-heads": "num_attention_heads",
     "norm-epsilon": "rms_norm_eps",
     "max-position-embeddings": "max_position_embeddings",
@@ -43,6 +42,7 @@ def decoder_flags(config: PreTrainedConfig) -> dict[str, Any]:
         refuse_import(f"the activation {config.hidden_act}")
     require_fields(config, {"is_causal": True})
     return copy_to_flags(config, _DECODER_FIELDS) | {
+        "ffn-hidden-size": getattr(config, "intermediate_size", None),  # a family may have only experts
         "normalization": "RMSNorm",
         "swiglu": True,
         "untie-embeddings-and-output-weights": not config.tie_word_embeddings,
@@ -54,7 +54,10 @@ def decoder_config(flags: FlagReader) -> dict[str, Any]:
     flags.require("normalization", "RMSNorm")
     flags.require("swiglu", True)
     tied = not flags["untie-embeddings-and-output-weights"]
-    return copy_to_config(flags, _DECODER_FIELDS) | {"tie_word_embeddings": tied}
+    return copy_to_config(flags, _DECODER_FIELDS) | {
+        "intermediate_size": flags["ffn-hidden-size"],
+        "tie_word_embeddings": tied,
+    }
 
 
 def decoder_links(config: PreTrainedConfig, layers: Iterable[Link], final_norm: str) -> list[Link]:

@@ -25,6 +25,17 @@ _GROUP_TOP_SCORES = 2
 """transformers ranks a group of experts by the sum of this many of its best scores."""
 
 
+def expert_count(config: PreTrainedConfig) -> int:
+    """The routed experts of a layer, which most configs answer to as `num_local_experts`."""
+    return config.num_local_experts if hasattr(config, "num_local_experts") else config.num_experts
+
+
+def is_sparse_in_qwen(config: PreTrainedConfig, index: int) -> bool:
+    """Whether layer `index` has experts."""
+    in_step = expert_count(config) > 0 and (index + 1) % config.decoder_sparse_step == 0
+    return in_step and index not in config.mlp_only_layers
+
+
 def sparse_layer_flags(sparse: Sequence[bool]) -> dict[str, Any]:
     """For a GPT model, of whose layers `sparse` says which have experts."""
     return {} if all(sparse) else {"moe-layer-freq": per_layer_flag(sparse)}
@@ -51,7 +62,7 @@ def softmax_router_flags(config: PreTrainedConfig, width: int, renormalizes: boo
             "Add --set-config output_router_logits=false, and train with Megatron's --moe-aux-loss-coeff.",
         )
     return {
-        "num-experts": config.num_local_experts,
+        "num-experts": expert_count(config),
         "moe-router-topk": config.num_experts_per_tok,
         "moe-ffn-hidden-size": width,
         "moe-router-pre-softmax": not renormalizes,
@@ -129,7 +140,7 @@ def expert_links(config: PreTrainedConfig, module: str, projections: Sequence[st
         module: transformers' name for the mixture.
         others: Further links within the mixture.
     """
-    links, count = [Link("router.weight", ["gate.weight"]), *others], config.num_local_experts
+    links, count = [Link("router.weight", ["gate.weight"]), *others], expert_count(config)
     for index in range(count):
         links += stacked(index, count, prefixed("experts.experts.", f"experts.{index}.", swiglu_links(*projections)))
     return weight_links(pre_mlp_layernorm="post_attention_layernorm") + prefixed("mlp.", f"{module}.", links)

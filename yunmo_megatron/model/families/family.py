@@ -60,6 +60,17 @@ class Family(ABC):
     def links(self, config: PreTrainedConfig) -> list[Link]:
         """A link for each tensor of the model, in the order in which they are written."""
 
+    def fused_tensors(self, config: PreTrainedConfig) -> list[Link]:
+        """The stored tensors whose rows go to several of Megatron's, or change their order.
+
+        Here a link's `key` is the name in the files, and its `names` are those that `links` uses for the parts.
+        """
+        return []
+
+    def text_fields(self, content: Mapping[str, Any]) -> dict[str, Any]:
+        """From the contents of `config.json`, the fields of the language model."""
+        return dict(content)
+
     def canonical_name(self, stored_name: str) -> str:
         """The name that `links` uses for a tensor of a safetensors file, where files differ in how they name it."""
         return stored_name
@@ -67,6 +78,10 @@ class Family(ABC):
     def is_of_prediction_head(self, config: PreTrainedConfig, name: str) -> bool:
         """Whether a stored tensor belongs to a head for multi-token prediction, which an import leaves out."""
         return name.startswith("mtp.")
+
+    def is_of_vision_tower(self, name: str) -> bool:
+        """Whether a stored tensor belongs to an encoder of images, which an import leaves out."""
+        return False
 
 
 class FlagReader:

@@ -1,6 +1,6 @@
 """Links: which of transformers' tensors make up each of Megatron's. One list serves import and export."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -32,6 +32,8 @@ class Link:
     """If set, within each run of this many rows, Megatron's row `i` is transformers' row `row_order[i]`."""
     keeps_dtype: bool = False
     """The tensor needs its precision, so `export-hf --dtype` does not convert it."""
+    zero_centred: bool = False
+    """The tensor is a norm's scale, and transformers stores it as the offset from one."""
     zeros_if_absent: tuple[int, ...] | None = None
     """If set, a checkpoint may lack the tensor, and fp32 zeros of this shape are exported in its place."""
     empty_tensors: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
@@ -57,6 +59,18 @@ class Link:
 
 def _reordered(tensor: Tensor, order: Tensor) -> Tensor:
     return tensor.unflatten(0, (-1, len(order))).index_select(1, order).flatten(0, 1)
+
+
+def fusing(tensors: Iterable[tuple[str, Tensor]], fused: Iterable[Link]) -> Iterator[tuple[str, Tensor]]:
+    """Named tensors as files hold them: the parts of each of `Family.fused_tensors` are joined once all have come."""
+    owners, waiting = {name: link for link in fused for name in link.names}, dict[str, Tensor]()
+    for name, tensor in tensors:
+        if (link := owners.get(name)) is None:
+            yield name, tensor
+            continue
+        waiting[name] = tensor
+        if waiting.keys() >= set(link.names):
+            yield link.key, link.join([waiting.pop(part) for part in link.names])
 
 
 def prefixed(key_prefix: str, name_prefix: str, links: Iterable[Link]) -> list[Link]:

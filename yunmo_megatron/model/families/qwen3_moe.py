@@ -21,7 +21,10 @@ class Qwen3Moe(Qwen3):
     carried_fields = (*Qwen3.carried_fields, "router_aux_loss_coef")
 
     def to_flags(self, config: PreTrainedConfig) -> dict[str, Any]:
-        flags, sparse = super().to_flags(config), [_is_sparse(config, i) for i in range(config.num_hidden_layers)]
+        flags, sparse = (
+            super().to_flags(config),
+            [experts.is_sparse_in_qwen(config, i) for i in range(config.num_hidden_layers)],
+        )
         if any(sparse):
             flags |= experts.softmax_router_flags(config, config.moe_intermediate_size, config.norm_topk_prob)
             flags |= experts.sparse_layer_flags(sparse)
@@ -49,11 +52,6 @@ class Qwen3Moe(Qwen3):
         return super().other_spellings(config) | {"num_experts": config.num_local_experts}
 
     def mlp_links(self, config: PreTrainedConfig, index: int) -> list[Link]:
-        if _is_sparse(config, index):
+        if experts.is_sparse_in_qwen(config, index):
             return experts.expert_links(config, "mlp", experts.PROJECTIONS)
         return super().mlp_links(config, index)
-
-
-def _is_sparse(config: PreTrainedConfig, index: int) -> bool:
-    in_step = config.num_local_experts > 0 and (index + 1) % config.decoder_sparse_step == 0
-    return in_step and index not in config.mlp_only_layers
