@@ -23,14 +23,23 @@ class Mirrored:
     kernel: Kernel
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, block: Block) -> Attended:
-        out, lse, rng = self.kernel.forward(q.flip(0), k.flip(0), v.flip(0), replace(block, mirrored=False))
-        return Attended(out.flip(0), lse.flip(-1), rng)
+        out, lse, rng = self.kernel.forward(*map(_reversed, (q, k, v)), replace(block, mirrored=False))
+        return Attended(_reversed(out), lse.flip(-1), rng)
 
     def backward(self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, block: Block, saved: Attended) -> Gradients:
-        saved = Attended(saved.out.flip(0), saved.lse.flip(-1), saved.rng)
-        dout, q, k, v = (tensor.flip(0) for tensor in (dout, q, k, v))
+        saved = Attended(_reversed(saved.out), saved.lse.flip(-1), saved.rng)
+        dout, q, k, v = map(_reversed, (dout, q, k, v))
         dq, dk, dv = self.kernel.backward(dout, q, k, v, replace(block, mirrored=False), saved)
-        return dq.flip(0), dk.flip(0), dv.flip(0)
+        return _reversed(dq), _reversed(dk), _reversed(dv)
+
+
+def _reversed(tensor: Tensor) -> Tensor:
+    """`tensor.flip(0)`. That moves one element at a time, so it is given elements of 16 bytes where it can be."""
+    offsets = tensor.storage_offset(), tensor.shape[-1], *tensor.stride()[:-1]
+    if tensor.stride(-1) != 1 or tensor.data_ptr() % 16 or any(own * tensor.itemsize % 16 for own in offsets):
+        return tensor.flip(0)
+    flipped = tensor.view(torch.complex128).flip(0)
+    return flipped.view(tensor.dtype) if flipped.stride(-1) == 1 else tensor.flip(0)
 
 
 @dataclass(frozen=True)

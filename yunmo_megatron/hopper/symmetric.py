@@ -22,9 +22,11 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma,
     warpgroup_mma_wait,
 )
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from yunmo_megatron.hopper.compat import sync_warps, tma_load, tma_store
-from yunmo_megatron.hopper.shared import await_room, await_use, barriers, buffers, packed, tiles_of
+from yunmo_megatron.hopper.launching import Address, launch
+from yunmo_megatron.hopper.shared import await_room, await_use, barriers, buffers, packed
 
 _BLOCK, _DEPTH, _STAGES = gl.constexpr(128), gl.constexpr(64), gl.constexpr(3)
 _STRIP_BYTES = gl.constexpr(_BLOCK.value * _DEPTH.value * 2)
@@ -48,16 +50,31 @@ def symmetric_chain(x: Tensor, slots: Tensor, products: tuple[Sequence[float], .
         products: Each is `(out, left, right, alpha, beta, diagonal)`. The first three are indices into `slots`, and
             `out` differs from the other two. In the first product, `left = right = -1` stands for `x`, and `beta` is 0.
     """
-    batch, size, length = x.shape
-    pairs, table = _pairs_on(-(-size // _BLOCK.value), x.device), _table_on(products, x.device)
-    counters = torch.zeros(1 + batch, dtype=torch.int32, device=x.device)
-    jobs, strip = len(products) * batch * len(pairs), [1, _BLOCK.value, _DEPTH.value]
-    programs = min(jobs, torch.cuda.get_device_properties(x.device).multi_processor_count)
-    with torch.cuda.device(x.device):
-        _symmetric_chain[(programs,)](
-            tiles_of(packed(x), strip), tiles_of(slots.flatten(0, 1), strip), table, pairs, counters, jobs, batch,
-            len(pairs), size, length if products[0][1] < 0 else size, num_warps=8, maxnreg=168,
+    x, (batch, size, length), device = packed(x), x.shape, x.device
+    pairs, table = _pairs_on(-(-size // _BLOCK.value), device), _table_on(products, device)
+    counters, pair_count = torch.zeros(1 + batch, dtype=torch.int32, device=device), pairs.shape[0]
+    jobs = len(products) * batch * pair_count
+    with torch.cuda.device(device):
+        launch(
+            _symmetric_chain, device, (min(jobs, _multiprocessors(device)), 1, 1),
+            _strips(x.data_ptr(), batch, size, length), _strips(slots.data_ptr(), slots.shape[0] * batch, size, size),
+            table, pairs, counters, jobs, batch, pair_count, size, length if products[0][1] < 0 else size,
+            num_warps=8, maxnreg=168,
         )  # fmt: skip
+
+
+@functools.lru_cache(maxsize=1024)
+def _strips(pointer: int, count: int, rows: int, columns: int) -> TensorDescriptor:
+    """For contiguous fp16 matrices."""
+    shape, strides, strip = [count, rows, columns], [rows * columns, columns, 1], [1, _BLOCK.value, _DEPTH.value]
+    return TensorDescriptor(
+        Address(pointer, torch.float16), shape, strides, strip, gl.NVMMASharedLayout(128, 16, rank=3)
+    )
+
+
+@functools.cache
+def _multiprocessors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count
 
 
 def pairs_of_blocks(count: int) -> list[tuple[int, int, int]]:

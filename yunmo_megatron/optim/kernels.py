@@ -1,7 +1,6 @@
 """Triton kernels for Muon: a matrix product known to be symmetric, and a strided scale-and-add."""
 
 import functools
-from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -9,10 +8,11 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from yunmo_megatron.hopper.launching import Address, launch
+
 TILE, DEPTH = 128, 64
 _GROUP = 8
 """Rows of tiles that are visited together, so that neighbouring programs share operands in L2."""
-_compiled: dict[tuple[Any, ...], Any] = {}
 
 
 def symmetric_product(
@@ -35,23 +35,9 @@ def symmetric_product(
         *(_describe(left, DEPTH), _describe(right, DEPTH), _describe(addend, TILE), _describe(out, TILE)),
         *(tiles, depth, float(alpha), float(beta), float(diagonal), TILE, DEPTH),
     )
-    # A product of 1,024-wide matrices takes less time than Triton needs to look its kernel up.
-    grid, key = (tiles.shape[0], batch, 1), (left.device, left.dtype, addend is None)
-    if (compiled := _compiled.get(key)) is not None:
-        compiled[grid](*arguments)
-    else:
-        _compiled[key] = _symmetric_product[grid](*arguments, num_warps=4, num_stages=3)
+    form = left.device, left.dtype, addend is None
+    launch(_symmetric_product, form, (tiles.shape[0], batch, 1), *arguments, num_warps=4, num_stages=3)
     return out
-
-
-class _Address(NamedTuple):
-    """What a descriptor needs of a tensor. One that is cached must not keep the tensor alive."""
-
-    pointer: int
-    dtype: torch.dtype
-
-    def data_ptr(self) -> int:
-        return self.pointer
 
 
 def _describe(tensor: Tensor | None, columns: int) -> TensorDescriptor | None:
@@ -66,7 +52,7 @@ def _describe(tensor: Tensor | None, columns: int) -> TensorDescriptor | None:
 def _descriptor(
     pointer: int, dtype: torch.dtype, shape: torch.Size, strides: tuple[int, ...], columns: int
 ) -> TensorDescriptor:
-    return TensorDescriptor(_Address(pointer, dtype), shape, strides, [1, TILE, columns])
+    return TensorDescriptor(Address(pointer, dtype), shape, strides, [1, TILE, columns])
 
 
 @functools.cache

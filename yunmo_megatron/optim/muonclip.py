@@ -175,7 +175,8 @@ class MuonClip(torch.optim.Optimizer):
                     self.state[param]["compensation"] = torch.zeros_like(param)
             others = [param for param in with_gradients if not takes_muon(param, group)]
             adamw_step(others, [self.state[param] for param in others], group)
-            matrices, whole = [param for param in with_gradients if takes_muon(param, group)], WholeMatrices()
+            matrices = [param for param in with_gradients if takes_muon(param, group)]
+            whole = WholeMatrices(group, self.bucket_elements)
             for param in matrices:
                 momentum, layout = local(self.momentum_of(param)), self.layout_of(param)
                 compensation = self.state[param].get("compensation")
@@ -188,7 +189,7 @@ class MuonClip(torch.optim.Optimizer):
                 iteration = group["newton_schulz_coefficients"], group["newton_schulz_steps"]
                 batch = batches.setdefault((layout.group, param.device, param.dtype, *iteration), [])
                 batch += [(param, part, group) for part in layout.parts]
-            whole.step(group, self.bucket_elements)
+            whole.finish()
             torch.autograd.graph.increment_version(matrices)  # autograd cannot see a kernel's writes
         for (process_group, *_, coefficients, steps), batch in batches.items():
             if batch:

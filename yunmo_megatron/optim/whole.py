@@ -15,6 +15,7 @@ from yunmo_megatron.optim.iteration import iterate
 from yunmo_megatron.optim.layout import Part
 from yunmo_megatron.optim.matrices import Piece
 from yunmo_megatron.optim.operations import reciprocal, working_dtype
+from yunmo_megatron.sequence.documents import upload
 
 _DEVICES = ("cuda",)
 
@@ -29,9 +30,10 @@ class Tensors(NamedTuple):
 
 
 class WholeMatrices:
-    """Collects the matrices of one parameter group, and then updates their momenta and weights."""
+    """Collects the matrices of one parameter `group`, and updates a batch as soon as it has `bucket_elements`."""
 
-    def __init__(self) -> None:
+    def __init__(self, group: dict[str, Any], bucket_elements: int) -> None:
+        self._group, self._bucket_elements = group, bucket_elements
         self._batches: dict[tuple[int, int, torch.dtype, torch.device], list[tuple[int, ...]]] = {}
 
     def add(self, tensors: Tensors, parts: Sequence[Part | Piece]) -> bool:
@@ -50,24 +52,29 @@ class WholeMatrices:
             return False
         for part, rows in zip(parts, runs, strict=True):
             entry = *addresses, *rows, int(part.matrix.rows > part.matrix.columns)
-            self._batches.setdefault((*part.matrix.wide_shape, dtype, device), []).append(entry)
+            short, long = part.matrix.wide_shape
+            batch = self._batches.setdefault(key := (short, long, dtype, device), [])
+            batch.append(entry)
+            if (len(batch) + 1) * short * long > self._bucket_elements:
+                self._step(self._batches.pop(key), *key)
         return True
 
-    def step(self, group: dict[str, Any], bucket_elements: int) -> None:
-        """Update by `group`'s hyperparameters, `bucket_elements` entries at a time."""
-        # The largest matrices go first: the host then gets ahead of the GPU.
-        for (short, long, dtype, device), entries in sorted(self._batches.items(), key=lambda item: -item[0][0]):
-            table = torch.tensor(entries, device="cpu", pin_memory=device.type == "cuda").to(device, non_blocking=True)
-            buckets = -(-len(entries) // max(1, bucket_elements // (short * long)))
-            for bucket in table.tensor_split(buckets):
-                _step(bucket, short, long, torch.empty(0, dtype=dtype, device=device), group)
+    def finish(self) -> None:
+        """Update the batches that have not filled."""
+        for key, batch in self._batches.items():
+            self._step(batch, *key)
 
+    def _step(
+        self, batch: list[tuple[int, ...]], short: int, long: int, dtype: torch.dtype, device: torch.device
+    ) -> None:
+        from yunmo_megatron.optim import whole_kernels as kernels
 
-def _step(table: Tensor, short: int, long: int, like: Tensor, group: dict[str, Any]) -> None:
-    from yunmo_megatron.optim import whole_kernels as kernels
-
-    x, lr = like.new_empty(len(table), short, long, dtype=working_dtype(like)), float(group["lr"])
-    norms = kernels.add_gradients(table, like, x.shape, group["momentum"], group["nesterov"])
-    kernels.normalize(table, like, x, reciprocal(norms), group["momentum"], group["nesterov"])
-    x = iterate(x, schedule(group["newton_schulz_coefficients"], group["newton_schulz_steps"]))
-    kernels.update(table, like, x, -lr * group["rms_scale_factor"] * math.sqrt(long), 1 - lr * group["weight_decay"])
+        table = upload(torch.tensor(batch, device="cpu"), device)
+        group, like = self._group, torch.empty(0, dtype=dtype, device=device)
+        x, lr = like.new_empty(len(batch), short, long, dtype=working_dtype(like)), float(group["lr"])
+        with torch.cuda.device_of(x):
+            norms = kernels.add_gradients(table, like, x.shape, group["momentum"], group["nesterov"])
+            kernels.normalize(table, like, x, reciprocal(norms), group["momentum"], group["nesterov"])
+            x = iterate(x, schedule(group["newton_schulz_coefficients"], group["newton_schulz_steps"]))
+            size = group["rms_scale_factor"] * math.sqrt(long)
+            kernels.update(table, like, x, -lr * size, 1 - lr * group["weight_decay"])
