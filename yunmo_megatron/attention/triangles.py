@@ -23,7 +23,7 @@ class Mirrored:
     kernel: Kernel
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, block: Block) -> Attended:
-        out, lse, rng = self.kernel.forward(*map(_reversed, (q, k, v)), replace(block, mirrored=False))
+        out, lse, rng = self.kernel.forward(_reversed(q), _reversed(k), _reversed(v), replace(block, mirrored=False))
         return Attended(_reversed(out), lse.flip(-1), rng)
 
     def backward(self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, block: Block, saved: Attended) -> Gradients:

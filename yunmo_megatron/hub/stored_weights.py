@@ -48,7 +48,7 @@ class StoredWeights:
                 self.places[rename(name)] = _Place(name)
         self.fused = {part: link for link in family_of(config.model_type).fused_tensors(config) for part in link.names}
         stored = {key: self.places.pop(key, None) for key in {link.key for link in self.fused.values()}}
-        self.places |= {part: place for part, link in self.fused.items() if (place := stored[link.key])}
+        self.places |= {part: whole for part, link in self.fused.items() if (whole := stored[link.key])}
 
     def stored_name(self, name: str) -> str:
         """The tensor in which files hold the weight that links call `name`."""
