@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from yunmo_megatron import Changes, Settings
 from yunmo_megatron.model.mesh import split_tensor_ranks
-from yunmo_patches import COMPLETE_CONFIG, KDA, MLA, MLA_MODULE, TRANSFORMER_LAYER
+from yunmo_patches import COMPLETE_CONFIG, DELTA_LAYER, GDN, KDA, MLA, MLA_MODULE, TRANSFORMER_LAYER
 
 if TYPE_CHECKING:
     from megatron.core.transformer import TransformerConfig
@@ -100,6 +100,7 @@ def choose_layer_modules(arguments: dict[str, Any], settings: Settings) -> None:
 @changes.before("megatron.core.transformer.attention:SelfAttention.__init__", *_MIXER, proof=False, name=_NAME)
 @changes.before(f"{MLA_MODULE}:MLASelfAttention.__init__", *_MIXER, proof=False, name=_NAME)
 @changes.before(f"{KDA}.__init__", *_MIXER, proof=False, name=_NAME)
+@changes.before(f"{DELTA_LAYER}.__init__", *_MIXER, proof=False, name=_NAME)
 def choose_mixer_modules(arguments: dict[str, Any], settings: Settings) -> None:
     from yunmo_patches.mcore.tp2d.building import GridState, mixer_on_grid
 
@@ -131,6 +132,7 @@ def enter_and_leave(
 
 @changes.before(f"{MLA}.forward", "self", "hidden_states", proof=False, name=_NAME)
 @changes.before(f"{KDA}.forward", "self", "hidden_states", proof=False, name=_NAME)
+@changes.before(f"{GDN}.forward", "self", "hidden_states", proof=False, name=_NAME)
 def show_mixers_their_length(arguments: dict[str, Any], settings: Settings) -> None:
     from yunmo_patches.mcore.tp2d.running import as_whole_tokens
 

@@ -40,6 +40,12 @@ CASES = {
     "x3": (THIRDS, MUON, 3, grid(3, 1)),
     "y3": (THIRDS, f"{MUON} {PACKED}", 3, f"{grid(1, 3)} {CHUNKWISE} --set tp-2d.chunks=4"),
     "one-group-mtp": (GATED, "", 4, f"{grid(2, 2)} {SELECTIVE}"),
+    "gdn": (
+        "--recipe tiny-gdn --hybrid-layer-pattern G-* --num-layers 3",
+        f"{MUON} {PACKED}",
+        4,
+        f"{grid(2, 2)} {CHUNKWISE}",
+    ),
     "megatrons-kda": (f"{KDA}/+- --normalization LayerNorm", "", 2, grid(1, 2)),
 }
 

@@ -193,7 +193,10 @@ class Gdn(Kda):
 
     def context_traffic(self, geometry: Geometry, mesh: Mesh, execution: Execution) -> float:
         channels = 2 * sum(self._keys_and_values(geometry))
-        return channels * share_sent(mesh.context) * execution.recurrence_exchanges_heads
+        return channels * share_sent(mesh.token_shards) * execution.recurrence_exchanges_heads
+
+    def projections(self, geometry: Geometry) -> Projections:
+        return Projections(self.largest_weight(geometry) // geometry.hidden, self._keys_and_values(geometry)[1])
 
     def tensor_parallel_sizes(self, geometry: Geometry) -> dict[str, int]:
         return {"key heads of Gated DeltaNet": geometry.args.linear_num_key_heads}

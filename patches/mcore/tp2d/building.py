@@ -10,6 +10,7 @@ from typing import Any
 
 from megatron.core import parallel_state
 from megatron.core.ops.norm.torch_norm import WrappedTorchNorm
+from megatron.core.ssm.gated_delta_net.gdn import GatedDeltaNet
 from megatron.core.ssm.gated_delta_net.kda import KimiDeltaAttention
 from megatron.core.ssm.mlp_layer import MLPLayer
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
@@ -35,7 +36,7 @@ from yunmo_patches.mcore.tp2d.groups import GridGroups
 from yunmo_patches.mcore.tp2d.weights import adopt_mixer_weights, equalize_copies
 from yunmo_patches.mcore.zero_centred_norm import ZeroCentredLayerNorm, ZeroCentredRMSNorm
 
-_MIXERS = SelfAttention, MLASelfAttention, KimiDeltaAttention
+_MIXERS = SelfAttention, MLASelfAttention, KimiDeltaAttention, GatedDeltaNet
 _NORMS = nn.RMSNorm, nn.LayerNorm, ZeroCentredRMSNorm, ZeroCentredLayerNorm
 _LINEARS: dict[str, type] = {
     **dict.fromkeys(("linear_qkv", "linear_q_proj", "in_proj", "linear_fc1"), modules.InwardLinear),
@@ -108,8 +109,8 @@ def layer_on_grid(spec: TransformerLayerSubmodules, state: GridState) -> Transfo
 
 
 def mixer_on_grid(arguments: dict[str, Any], state: GridState) -> None:
-    """Edit the arguments of a mixer's constructor."""
-    if state.building and state.groups:
+    """Edit the arguments of a mixer's constructor, unless they have come from a subclass's and are edited already."""
+    if state.building and state.groups and arguments["pg_collection"].tp is not state.grid.x_group:
         arguments["submodules"] = _linears_on_grid(arguments["submodules"], state.grid)
         pair = state.groups.for_a_mixer(arguments["config"], arguments["pg_collection"])
         arguments["config"], arguments["pg_collection"] = pair

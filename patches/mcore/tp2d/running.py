@@ -58,7 +58,7 @@ def with_whole_tokens(function: Callable[[Tensor], Tensor], outer: Tensor, grid:
 
 
 def as_whole_tokens(mixer: nn.Module, outer: Tensor) -> Tensor:
-    """The same memory as `[S / (x * y), b, h]`, since MLA and KDA take the sequence's length from their input's shape.
+    """The same memory as `[S / (x * y), b, h]`, since most mixers take the sequence's length from their input's shape.
 
     They pass it only to their linear layers, which view it as it was.
     """
