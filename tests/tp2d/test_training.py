@@ -1,6 +1,9 @@
 """Whole runs on a grid against one rank. `scripts/sweep_grids.py` has every combination of the first test's kind."""
 
+import re
+
 import pytest
+import torch
 
 from tests.runs import CP, EP, PP, SMALL, tensors, train
 from tests.tp2d.runs import MORE_HEADS, MUON, PACKED, errors, grid
@@ -41,7 +44,8 @@ CASES = {
     "y3": (THIRDS, f"{MUON} {PACKED}", 3, f"{grid(1, 3)} {CHUNKWISE} --set tp-2d.chunks=4"),
     "one-group-mtp": (GATED, "", 4, f"{grid(2, 2)} {SELECTIVE}"),
     "gdn": (
-        "--recipe tiny-gdn --hybrid-layer-pattern G-* --num-layers 3",
+        "--recipe tiny-gdn --hybrid-layer-pattern G-* --num-layers 3 --set megatron.qk-layernorm=false "
+        "--linear-num-value-heads 16",
         f"{MUON} {PACKED}",
         4,
         f"{grid(2, 2)} {CHUNKWISE}",
@@ -57,9 +61,19 @@ def test_losses_gradients_and_updated_weights_are_one_ranks(start, short_documen
     assert {key: error for key, error in found.items() if not error <= 1e-5} == {}
 
 
-def test_a_new_model_starts_with_equal_copies_and_different_blocks(tmp_path):
+def _show_a_draw_in_each_norm():
+    def show(module, inputs):
+        if type(module).__name__ == "GridNorm":
+            print(f"drew {torch.rand(()):.9f}", flush=True)
+
+    torch.nn.modules.module.register_module_forward_pre_hook(show)
+
+
+def test_a_new_model_has_equal_copies_and_each_rank_its_own_block_and_dropout(tmp_path):
     """The audit compares the copies before the first step, and after it."""
-    train(f"{KDA} {SMALL} {grid(2, 2)} --train-iters 1 --lr 0 --hidden-dropout 0.1 --save {tmp_path}", 4)
+    flags = f"{KDA} {SMALL} {grid(2, 2)} --train-iters 1 --lr 0 --no-patch activation-checkpointing --save {tmp_path}"
+    draws = re.findall(r"drew \S+", train(flags, 4, prepare=_show_a_draw_in_each_norm).log)
+    assert len(set(draws)) == len(draws) == 4 * 2 * 5
     weight = tensors(tmp_path)["decoder.layers.1.mlp.linear_fc2.weight"]
     blocks = [block for band in weight.chunk(2) for block in band.chunk(2, 1)]
     assert len({float(block[0, 0]) for block in blocks}) == 4
