@@ -6,7 +6,9 @@ These kernels remove passes that cuBLAS and cuDNN cannot. Each has a portable co
 - `product`: a matrix product with a custom epilogue, on which `swiglu` and `softmax` (the loss) are built.
 - `attention_forward`, `attention_backward`: causal attention for a head dimension of 64.
 - `symmetric`: a chain of symmetric products in one launch, in fp16, for Muon.
-- `shared`: shared-memory buffers and barriers. `compat`: all that differs between Triton versions.
+- `experts`: all of a rank's SwiGLU experts, as grouped `product`s over `groups`, and `expert_gradients`.
+- `shared`: shared-memory buffers and barriers. `instructions`: cheaper conversions.
+- `compat`: all that differs between Triton versions.
 """
 
 import functools

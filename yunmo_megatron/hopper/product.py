@@ -21,7 +21,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from yunmo_megatron.hopper.compat import sync_warps, tma_load
+from yunmo_megatron.hopper.compat import gather_load, sync_warps, tma_load
 from yunmo_megatron.hopper.groups import Groups, Matrices
 from yunmo_megatron.hopper.shared import await_room, await_use, barriers, buffers, packed, tiles_of
 
@@ -217,7 +217,7 @@ def _load_operands(
         if wanted:
             first = gl.multiple_of(row.to(gl.int64) * operands.depth + start, _DEPTH)
             place = operands.groups[4] + first[:, None] + gl.arange(0, _DEPTH, gl.SliceLayout(0, _GATHERED))[None, :]
-            async_copy.async_copy_global_to_shared(operands.left_stages.index(stage), place)
+            gather_load(operands.left_stages.index(stage), place)
             async_copy.mbarrier_arrive(loaded, increment_count=False)
     start += _DEPTH
     if start >= operands.depth:

@@ -28,7 +28,10 @@ def mlp_by_chunks(
     routing_weights: Tensor | None,
     kwargs: dict[str, object],
 ) -> tuple[Tensor, Tensor | None]:
-    """`hidden` is `[s, b, width]`; for one routed expert, `[tokens, width]`, with a routing weight for each token."""
+    """`hidden` is `[s, b, width]`; for one routed expert, `[tokens, width]`, with a routing weight for each token.
+
+    An expert comes after the router, so routing and its losses still see whole sequences.
+    """
     gathered = mlp.tp_group.size() if mlp.config.sequence_parallel and routing_weights is None else 1
     rows = max(1, settings.engine.feed_forward_chunk_tokens // (hidden.shape[1:-1].numel() * gathered))
     rows = aligned_rows(rows, mlp.config) * (mlp.linear_fc1.grid.y if isinstance(mlp.linear_fc1, GridLinear) else 1)
