@@ -21,6 +21,12 @@ def hybrid_problems(run: Run, options: Options) -> Iterator[str]:
     keys, values = run.args.linear_num_key_heads, run.args.linear_num_value_heads
     if "G" in run.geometry.symbols and (min(keys, values) < 1 or values % keys):
         yield f"Gated DeltaNet's {values} --linear-num-value-heads must be a multiple of its {keys} key heads."
+    backend, deterministic = run.args.gdn_kernel_backend, run.args.deterministic_mode
+    if "G" in run.geometry.symbols and run.packing_flag and (deterministic or backend == "torch"):
+        cause = "--deterministic-mode" if deterministic else "--gdn-kernel-backend torch"
+        yield f"With {cause}, Gated DeltaNet cannot take packed documents. Drop that, or {run.packing_flag}."
+    elif "G" in run.geometry.symbols and deterministic and backend == "fla":
+        yield "With --deterministic-mode, Megatron's Gated DeltaNet needs --gdn-kernel-backend torch. Add that."
     if not run.geometry.hybrid or "*" not in run.geometry.symbols:
         return
     if "+" in run.geometry.symbols:

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.compare import assert_close
-from tests.runs import CP, PP, SMALL, TP, cached_gradients, cached_train, gradients, train
+from tests.runs import CP, PP, SMALL, TP, cached_gradients, cached_train, gradients, train, yunmo
 
 MODEL = "--recipe tiny-gdn --hybrid-layer-pattern G-*- --num-layers 4"
 CENTRED = f"{MODEL} --set model.gdn_plain_output_norm=false"
@@ -37,6 +37,24 @@ def test_packed_gradients_match_one_rank(start, short_documents, world, flags):
     run, actual = gradients(f"{packed} {flags}", start(MODEL), world)
     run.assert_losses_match(expected_run, 1e-6)
     assert_close(actual, expected, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--linear-num-value-heads 3", "must be a multiple of its 2 key heads"),
+        (f"{CP} 4 --patch ulysses", "works with --set ulysses.kda_mode=chunkwise"),
+        ("--deterministic-mode", "needs --gdn-kernel-backend torch"),
+        ("--gdn-kernel-backend torch --dataloader-inter-document-masking", "or --dataloader-inter-document-masking."),
+    ],
+)
+def test_what_it_cannot_do_is_refused_before_it_starts(flags, message):
+    statuses, output = yunmo(f"plan {MODEL} {flags}")
+    assert statuses == [2] and message in output
+
+
+def test_the_advice_for_deterministic_mode_works():
+    assert train(f"{MODEL} {SMALL} --train-iters 1 --deterministic-mode --gdn-kernel-backend torch").losses
 
 
 def test_steps_of_muonclip_match_one_rank(start):
