@@ -157,6 +157,13 @@ def test_an_empty_load_is_an_error_unless_it_is_the_save_folder(tmp_path):
     assert "starting afresh" in train(f"{command} --save {tmp_path}").output
 
 
+def test_the_advice_for_a_load_of_one_steps_folder_works(start):
+    flags = f"--recipe tiny-dense {SMALL} --train-iters 1 --finetune"
+    refused = train(f"{flags} --load {start('--recipe tiny-dense')}/iter_0000003", succeeds=False)
+    advice = refused.output.partition("iter_* folders: ")[2].strip().removesuffix(".")
+    assert "iter_0000003" in train(f"{flags} {advice}").output
+
+
 def test_a_checkpoint_without_a_manifest_loads(folder_and_command):
     folder, command = folder_and_command
     expected = train(command.rpartition("--save")[0] + f"--load {folder}").losses

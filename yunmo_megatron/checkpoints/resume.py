@@ -1,6 +1,7 @@
 """Where a run starts, and whether it may go on from there with today's settings."""
 
 import json
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -77,11 +78,11 @@ def choose_start(plan: Plan) -> Start:
         if load and elsewhere:
             checkpoint = latest_checkpoint(load)
             if checkpoint is None and pretrained is None:
-                raise ConfigError(f"--load {load} holds no checkpoint. Name the folder that has the iter_* folders.")
+                raise no_checkpoint_in("load", load)
         if checkpoint is None and pretrained:
             checkpoint, plan.chosen["finetune"] = latest_checkpoint(pretrained), True
             if checkpoint is None:
-                raise ConfigError(f"--pretrained-checkpoint {pretrained} holds no checkpoint.")
+                raise no_checkpoint_in("pretrained-checkpoint", pretrained)
         if save:
             plan.notes.append(f"{save} has no complete checkpoint yet{'' if checkpoint else ': starting afresh'}.")
     plan.chosen |= {"load": None, "pretrained-checkpoint": None} if load or pretrained else {}
@@ -101,6 +102,13 @@ def choose_start(plan: Plan) -> Start:
         else f"Resuming from step {start.step}, in {checkpoint}."
     )
     return start
+
+
+def no_checkpoint_in(flag: str, folder: Path) -> ConfigError:
+    """The refusal of a folder that `--load` or its like names. It is often one step's folder."""
+    step = re.fullmatch(r"iter_(\d+)", folder.name) if folder.is_dir() else None
+    words = f": --{flag} {folder.parent} --ckpt-step {int(step[1])}" if step else ""
+    return ConfigError(f"--{flag} {folder} holds no checkpoint. Name the folder that has the iter_* folders{words}.")
 
 
 def _start_afresh(plan: Plan) -> None:

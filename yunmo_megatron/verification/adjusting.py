@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from yunmo_megatron.checkpoints.files import latest_checkpoint
-from yunmo_megatron.errors import ConfigError, Problems
+from yunmo_megatron.checkpoints.resume import no_checkpoint_in
+from yunmo_megatron.errors import Problems
 from yunmo_megatron.planning.batch_sizes import batch_schedule
 from yunmo_megatron.planning.flags import Flags
 from yunmo_megatron.verification.setups import Setup
@@ -87,7 +88,7 @@ def _start(flags: Flags) -> Flags:
             return {"load": str(folder), "ckpt-step": None if is_for_another else flags.get("ckpt-step")}
     for flag, folder in folders.items():
         if "save" not in folders or folder.resolve() != folders["save"].resolve():
-            raise ConfigError(f"--{flag} {folder} holds no checkpoint. Name the folder that has the iter_* folders.")
+            raise no_checkpoint_in(flag, folder)
     return {}
 
 
