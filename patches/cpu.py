@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 from yunmo_megatron import Patch, Settings
 from yunmo_patches import FLA, MEGATRON, MODEL, VALIDATE_ARGS
-from yunmo_patches.parts import cpu_stand_ins, gloo
+from yunmo_patches.parts import cpu_stand_ins, cpu_sums, gloo
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 patch = Patch("cpu", device="cpu", order=1, requires=["compat"], supports=MEGATRON | FLA, precedes=MODEL)
-patch.include(cpu_stand_ins.changes, gloo.changes)
+patch.include(cpu_stand_ins.changes, cpu_sums.changes, gloo.changes)
 
 
 @patch.before(VALIDATE_ARGS, "args")

@@ -54,6 +54,12 @@ def test_buckets_that_are_reduced_out_of_order():
     )
 
 
+def test_pytorchs_own_16_bit_sums_on_a_cpu(short_documents):
+    flags = f"{DENSE} --num-layers 1 --normalization LayerNorm --bf16 --seq-length 1024 --data-path {short_documents}"
+    assert_equivalent(f"{BATCH} {flags}")
+    assert first_difference(report_on(f"{flags} --no-patch cpu.sum_gradients_in_fp32")).startswith("step 1 gradient")
+
+
 @pytest.mark.parametrize(
     ("patch", "flags", "world", "first"),
     [
