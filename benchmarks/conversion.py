@@ -11,7 +11,7 @@ import torch
 
 from benchmarks.report import Report, Row, arguments
 from yunmo_megatron.cli import main
-from yunmo_megatron.hub.model_files import write_tensors
+from yunmo_megatron.hub.shard_writer import write_tensors
 
 SHARD_GIB, HIDDEN, WIDTH, EXPERTS, VOCABULARY = 0.2, 1024, 512, 64, 2048
 """A layer all but fills a shard."""
@@ -31,8 +31,9 @@ def write_model(folder: Path, layers: int) -> None:
         layer[f"mlp.experts.{expert}.down_proj"] = HIDDEN, WIDTH
     shapes = {f"model.layers.{index}.{name}": shape for index in range(layers) for name, shape in layer.items()}
     shapes |= {"model.embed_tokens": (VOCABULARY, HIDDEN), "lm_head": (VOCABULARY, HIDDEN), "model.norm": (HIDDEN,)}
-    tensors = ((f"{name}.weight", torch.ones(shape, dtype=torch.bfloat16)) for name, shape in shapes.items())
-    write_tensors(folder, tensors, SHARD_GIB * 2**30)
+    one = torch.ones((), dtype=torch.bfloat16)
+    tensors = {f"{name}.weight": one.expand(shape) for name, shape in shapes.items()}
+    write_tensors(folder, tensors, tensors.items(), SHARD_GIB * 2**30)
 
 
 def measure(*command: object) -> tuple[float, float]:
@@ -51,7 +52,7 @@ def convert(layers: int) -> Row:
         index = json.loads((source / "model.safetensors.index.json").read_bytes())
         row: Row = {"shards": len(set(index["weight_map"].values())), "GiB": index["metadata"]["total_size"] / 2**30}
         row["import, peak MiB"], row["import, s"] = pool.submit(measure, "import-hf", source, "--output", ours).result()
-        export = pool.submit(measure, "export-hf", ours, "--output", out, "--max-shard-gib", SHARD_GIB)
+        export = pool.submit(measure, "export-hf", ours, "--output", out)
         row["export, peak MiB"], row["export, s"] = export.result()
         return row
 

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
 from yunmo_megatron.errors import ConfigError
@@ -18,7 +17,7 @@ from yunmo_megatron.model.families.family import refuse_import
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
 
-_INDEX = "model.safetensors.index.json"
+INDEX = "model.safetensors.index.json"
 
 
 def fetch(model: str, *patterns: str) -> Path:
@@ -70,8 +69,8 @@ class TensorFiles:
         self.shapes: dict[str, list[int]] = {}
         files = ["model.safetensors"]
         try:
-            if not (folder / files[0]).exists() and (folder / _INDEX).exists():
-                files = sorted(set(json.loads((folder / _INDEX).read_bytes())["weight_map"].values()))
+            if not (folder / files[0]).exists() and (folder / INDEX).exists():
+                files = sorted(set(json.loads((folder / INDEX).read_bytes())["weight_map"].values()))
             for name in files:
                 with safe_open(folder / name, "pt") as file:
                     shapes = {key: file.get_slice(key).get_shape() for key in file.keys()}  # noqa: SIM118
@@ -87,41 +86,3 @@ class TensorFiles:
         """A copy of the named tensor, or of one entry of its first dimension, on the CPU."""
         with safe_open(self.paths[name], "pt") as file:  # a file kept open would keep the pages read in memory
             return (file.get_tensor(name) if index is None else file.get_slice(name)[index]).clone()
-
-
-def write_tensors(folder: Path, tensors: Iterable[tuple[str, Tensor]], shard_bytes: float) -> None:
-    """Write tensors under the file names that `save_pretrained` uses, with one shard in memory at a time.
-
-    Args:
-        folder: An existing folder.
-        tensors: Each tensor with its name.
-        shard_bytes: The largest size of a shard, in bytes. A larger tensor gets a shard to itself.
-    """
-    shard, names_by_shard = dict[str, Tensor](), list[list[str]]()
-    filled_bytes = total_bytes = 0
-
-    def flush() -> None:
-        path = folder / str(len(names_by_shard))  # the final name includes the number of shards, not known yet
-        save_file(shard, path, {"format": "pt"})
-        path.chmod(folder.stat().st_mode & 0o666)  # safetensors makes the file readable only by its owner
-        names_by_shard.append(list(shard))
-        shard.clear()
-
-    for name, tensor in tensors:
-        if shard and filled_bytes + tensor.nbytes > shard_bytes:
-            flush()
-            filled_bytes = 0
-        shard[name] = tensor
-        filled_bytes += tensor.nbytes
-        total_bytes += tensor.nbytes
-    flush()
-    count = len(names_by_shard)
-    if count == 1:
-        (folder / "0").rename(folder / "model.safetensors")
-        return
-    files = [f"model-{index + 1:05d}-of-{count:05d}.safetensors" for index in range(count)]
-    for index, file in enumerate(files):
-        (folder / str(index)).rename(folder / file)
-    weight_map = {name: file for names, file in zip(names_by_shard, files, strict=True) for name in names}
-    contents = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
-    (folder / _INDEX).write_text(json.dumps(contents, indent=1))

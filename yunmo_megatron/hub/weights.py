@@ -14,7 +14,8 @@ from torch import Tensor
 
 from yunmo_megatron.errors import ConfigError
 from yunmo_megatron.hub.checkpoint_files import CheckpointReader, locate, write_checkpoint
-from yunmo_megatron.hub.model_files import TensorFiles, write_tensors
+from yunmo_megatron.hub.model_files import TensorFiles
+from yunmo_megatron.hub.shard_writer import write_tensors
 from yunmo_megatron.hub.stored_weights import StoredWeights
 from yunmo_megatron.model.families import family_of, links_of
 from yunmo_megatron.model.families.links import EMBEDDING, OUTPUT, Link, fusing
@@ -119,19 +120,24 @@ def export_weights(
             raise ConfigError(f"{checkpoint} lacks {link.key}, which its flags call for.")
     config.dtype = dtype or reader.dtypes[EMBEDDING]
 
-    def tensors() -> Iterator[tuple[str, Tensor]]:
-        for link, place in zip(track(links), places, strict=True):
-            tensor = reader.read(*place) if place else torch.zeros(link.zeros_if_absent or ())
+    def outlined(key: str, leading: tuple[int, ...]) -> Tensor:
+        return torch.empty(reader.shapes[key][len(leading) :], dtype=reader.dtypes[key], device="meta")
+
+    def tensors(in_turn: Iterable[Link], read: Callable[..., Tensor]) -> Iterator[tuple[str, Tensor]]:
+        for link, place in zip(in_turn, places, strict=True):
+            tensor = read(*place) if place else torch.zeros(link.zeros_if_absent or ())
             if link.key in (EMBEDDING, OUTPUT):
                 tensor = tensor[: config.vocab_size]
             if shift := is_zero_centred(link.key) - link.zero_centred:
                 tensor = (tensor.float() + shift).to(dtype or tensor.dtype)
             if dtype is not None and not link.keeps_dtype:
                 tensor = tensor.to(dtype)
-            if not tensor.isfinite().all():
+            if not (tensor.is_meta or tensor.isfinite().all()):
                 raise ConfigError(f"{link.key} is not finite as {tensor.dtype}. Export with a wider --dtype.")
             yield from link.split(tensor).items()
             for name, shape in link.empty_tensors.items():
                 yield name, tensor.new_empty(shape)
 
-    write_tensors(folder, fusing(tensors(), family_of(config.model_type).fused_tensors(config)), shard_bytes)
+    fused = family_of(config.model_type).fused_tensors(config)
+    outline = dict(fusing(tensors(links, outlined), fused))
+    write_tensors(folder, outline, fusing(tensors(track(links), reader.read), fused), shard_bytes)

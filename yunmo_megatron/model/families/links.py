@@ -58,7 +58,7 @@ class Link:
 
 
 def _reordered(tensor: Tensor, order: Tensor) -> Tensor:
-    return tensor.unflatten(0, (-1, len(order))).index_select(1, order).flatten(0, 1)
+    return tensor.unflatten(0, (-1, len(order))).index_select(1, order.to(tensor.device)).flatten(0, 1)
 
 
 def fusing(tensors: Iterable[tuple[str, Tensor]], fused: Iterable[Link]) -> Iterator[tuple[str, Tensor]]:
