@@ -1,5 +1,6 @@
 """Gated DeltaNet's layer against the maths written out, and its kernels under Triton's interpreter."""
 
+import json
 import os
 import subprocess
 import sys
@@ -57,3 +58,13 @@ def test_the_kernels_match_fp64():
     command, environment = [sys.executable, "-m", "tests.kda.gdn_cases"], os.environ | {"TRITON_INTERPRET": "1"}
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
+
+
+def test_the_kernels_compile_for_hopper_and_keep_their_operands(tmp_path):
+    environment = os.environ | {"TRITON_CACHE_DIR": str(tmp_path), "CUDA_VISIBLE_DEVICES": ""}
+    command = [sys.executable, "-m", "tests.kda.gdn_compiling"]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    compiled = json.loads(done.stdout)
+    assert len(compiled) == 5 and all(kernel["shared"] <= 227 * 1024 for kernel in compiled)
+    assert [kernel["name"] for kernel in compiled if kernel["lost"]] == []
