@@ -79,4 +79,4 @@ def _max_logits(
                 seen = seen & (columns[None, :] <= rows[:, None])
             exact = tl.maximum(exact, tl.max(tl.where(seen, logits * scale, -float("inf")), axis=1))
         bound = tl.where(bound > threshold, exact, bound)
-    tl.atomic_max(values + head, tl.max(bound))
+    tl.atomic_max(values + head, tl.max(bound), sem="relaxed")
