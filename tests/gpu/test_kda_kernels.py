@@ -1,5 +1,8 @@
 """Our KDA kernels against fp64, and their errors against FLA's. Run with -s to see both."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 
@@ -9,6 +12,7 @@ from tests.kda.kernel_cases import DECAYS, Problem, ours
 from yunmo_megatron import hopper
 
 pytestmark = pytest.mark.gpu
+BUSY = "import torch\nx = torch.ones(2048, 2048, device='cuda')\nprint(flush=True)\nwhile True: (x @ x).sum().item()"
 
 
 @pytest.fixture(autouse=True)
@@ -57,8 +61,16 @@ def test_gradients_without_a_forward_pass_are_the_same():
 
 
 def test_results_repeat_and_a_nan_comes_through():
+    """Beside another process, so that the card interrupts the kernels."""
     problem = Problem("cuda", [20_000], 16, "about -1")
-    torch.testing.assert_close(problem.results(ours), problem.results(ours), rtol=0, atol=0)
+    expected = problem.results(ours)
+    with subprocess.Popen([sys.executable, "-c", BUSY], stdout=subprocess.PIPE) as rival:
+        try:
+            assert rival.stdout.readline()
+            for _ in range(100):
+                torch.testing.assert_close(problem.results(ours), expected, rtol=0, atol=0)
+        finally:
+            rival.kill()
     cases.check_a_nan_comes_through("cuda")
 
 

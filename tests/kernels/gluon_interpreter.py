@@ -113,6 +113,7 @@ for _name in ("static_range", "store", "sum", "where", "zeros_like"):
 gluon.jit, gluon.constexpr_function, tl.block_type.layout = jit, lambda function: nothing, None
 gl.arange, gl.zeros = lambda start, end, _: tl.arange(start, end), lambda shape, dtype, _: tl.zeros(shape, dtype)
 gl.convert_layout, gl.inline_asm_elementwise, gl.allocate_shared_memory = lambda x, _: x, assembly, allocate
+hopper.mbarrier.invalidate = nothing
 gl.barrier = gl.SliceLayout = gl.DotOperandLayout = hopper.fence_async_shared = hopper.mbarrier.init = nothing
 hopper.mbarrier.expect, hopper.mbarrier.wait, hopper.tma.async_load = expect, wait, load_tile
 triton.runtime.jit._normalize_ty = type_name

@@ -35,7 +35,8 @@ def lost_operands(sass):
         if line.startswith(".L_x"):
             labels[line.rstrip(":")] = len(code)
         elif found := _INSTRUCTION.search(line):
-            if found[1] == "BRA" and (label := re.search(r"\.L_x_\d+", found[2])[0]) in labels:
+            after_a_wait = any(name.startswith("SYNCS.PHASECHK") for name, _ in code[-2:])  # its retry lies elsewhere
+            if found[1] == "BRA" and (label := re.search(r"\.L_x_\d+", found[2])[0]) in labels and not after_a_wait:
                 loops.append((labels[label], len(code)))
             code.append(found.groups())
     written, lost = [set(_written(*instruction)) for instruction in code], []

@@ -55,6 +55,8 @@ def test_the_kernels_of_kda_and_of_experts_compile(tmp_path):
         assert "Performance Loss" not in kernel["log"], name
         if name in ("kda_within_chunks", "kda_input_gradients"):
             assert not re.search(r"(write|fence) (read )?(multiply|load)", order), "all warps write, fence, then meet"
+        if name == "kda_within_chunks":
+            assert kernel["ptx"].rindex("mbarrier.inval") > kernel["ptx"].rindex("stmatrix"), "no tile replaces it"
 
 
 def test_every_kernel_compiles_with_its_barriers_and_without_stalls(tmp_path):

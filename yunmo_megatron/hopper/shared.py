@@ -40,7 +40,11 @@ def buffers(source: tma.tensor_descriptor, COUNT: gl.constexpr) -> gl.shared_mem
 
 @gluon.jit
 def barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
-    """A ring of `COUNT` barriers. A use of one is complete after `ARRIVALS` arrivals."""
+    """A ring of `COUNT` barriers. A use of one is complete after `ARRIVALS` arrivals.
+
+    The compiler gives its memory to other tensors after the last mention of it, but the hardware may write a barrier
+    back until `mbarrier.invalidate`. So a kernel that goes on after its last wait must end with that.
+    """
     ring = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
     for index in gl.static_range(COUNT):
         mbarrier.init(ring.index(index), ARRIVALS)

@@ -98,6 +98,7 @@ def kda_within_chunks(
         column_step = gl.load(beta + columns * heads + head, columns < length, 0.0).to(gl.float32)[None, :]
         solved = _solve(kk * k_factor[:, None] * column_factor, column_step)
         _store(pairs + CHUNK * CHUNK, solved * reciprocal(column_factor), CHUNK)
+    mbarrier.invalidate(loaded.index(0))
 
 
 @gluon.jit
