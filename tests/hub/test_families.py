@@ -1,5 +1,6 @@
 """The table of families, without any training."""
 
+import json
 import math
 
 import pytest
@@ -9,10 +10,12 @@ import transformers
 from tests.hub.models import MODELS, YARN, config_for, files, saved_model
 from yunmo_megatron import ConfigError
 from yunmo_megatron.config import ModelGeometry
-from yunmo_megatron.hub.model_files import TensorFiles
+from yunmo_megatron.hub.model_files import TensorFiles, read_config
 from yunmo_megatron.hub.weights import export_weights, import_weights
 from yunmo_megatron.model.families import FAMILIES, config_of, family_of, sections_of
-from yunmo_megatron.planning.flags import all_values
+from yunmo_megatron.model.geometry import Geometry
+from yunmo_megatron.model.totals import count_parameters
+from yunmo_megatron.planning.flags import all_values, to_namespace
 
 
 def sections(name):
@@ -88,6 +91,46 @@ def test_yarns_scales_are_transformers_in_the_flags_and_in_the_export(name, msca
     assert (gains[0] / gains[1], gains[1] ** 2) == pytest.approx(scales(config))
     fields = config_of(all_values(flags), ModelGeometry(**model).to_dict(), shaping=())
     assert scales(transformers.AutoConfig.for_model(**fields)) == pytest.approx(scales(config))
+
+
+DEEPSEEK_V3 = {"model_type": "deepseek_v3", "max_position_embeddings": 163840, "rope_theta": 10000, "seq_aux": True}
+DEEPSEEK_V3 |= {
+    "num_nextn_predict_layers": 1,
+    "scoring_func": "sigmoid",
+    "topk_method": "noaux_tc",
+    "moe_layer_freq": 1,
+}
+OLDER_YARN = {"type": "yarn", "factor": 40, "beta_fast": 32, "beta_slow": 1, "mscale": 1.0, "mscale_all_dim": 1.0}
+OLDER_YARN |= {"original_max_position_embeddings": 4096}
+KIMI_K2 = {"model_type": "kimi_k2", "num_attention_heads": 64, "num_key_value_heads": 64, "vocab_size": 163840}
+KIMI_K2 |= {"n_routed_experts": 384, "first_k_dense_replace": 1, "n_group": 1, "topk_group": 1}
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        DEEPSEEK_V3 | {"rope_scaling": OLDER_YARN},
+        DEEPSEEK_V3 | KIMI_K2 | {"rope_scaling": OLDER_YARN | {"beta_fast": 1.0}},
+        {"model_type": "mixtral", "rope_theta": 1e6},
+        {"model_type": "mistral"},
+        {
+            "model_type": "qwen3_moe",
+            "num_hidden_layers": 48,
+            "head_dim": 128,
+            "num_experts": 128,
+            "norm_topk_prob": True,
+        },
+    ],
+    ids=lambda fields: fields["model_type"],
+)
+def test_a_config_of_full_size_in_the_older_spelling_gives_transformers_count_of_weights(tmp_path, fields):
+    (tmp_path / "config.json").write_text(json.dumps(fields))
+    config = read_config(tmp_path)
+    flags, model = sections_of(config)
+    with torch.device("meta"):
+        expected = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
+    geometry = Geometry.of(to_namespace(flags), ModelGeometry(**model))
+    assert count_parameters(geometry) == pytest.approx(expected, rel=1e-4)
 
 
 def test_a_narrower_dtype_spares_the_tensors_that_need_their_precision(tmp_path):

@@ -58,6 +58,17 @@ def test_stop_tokens_template_and_family_survive_two_runs_on_data_without_them(t
     assert served(tmp_path / "out") == served(tmp_path / "in") == ("mistral", [2, 3], [2, 3], 0.6, TEMPLATE)
 
 
+def test_a_model_whose_tokenizer_needs_its_own_code_keeps_its_template_and_stop_tokens(tmp_path):
+    saved_model("kimi-k2", tmp_path / "in", eos_token_id=7)
+    settings = {"auto_map": {"AutoTokenizer": ["own.Tokenizer", None]}, "chat_template": TEMPLATE}
+    (tmp_path / "in/tokenizer_config.json").write_text(json.dumps(settings))
+    (tmp_path / "in/tiktoken.model").write_text("")
+    assert convert("import-hf", tmp_path / "in", "--output", tmp_path / "ours") == 0
+    assert convert("export-hf", tmp_path / "ours", "--output", tmp_path / "out") == 0
+    assert (tmp_path / "out/chat_template.jinja").read_text() == TEMPLATE
+    assert loaded(tmp_path / "out").generation_config.eos_token_id == 7
+
+
 def test_an_id_that_means_another_token_now_is_no_stop_token(tmp_path, capsys):
     import_a_chat_model(tmp_path)
     other = save_tokenizer(tmp_path / "other", ["<unk>", "<s>", *WORDS[4:], "<turn>", "</s>"], "{{ messages }}")

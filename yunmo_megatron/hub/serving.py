@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedConfig
 
 SPECIAL_TOKENS = "bos_token_id", "eos_token_id", "pad_token_id"
+_TEMPLATE = "chat_template.jinja"
 _FIELDS_WITH_IDS = *SPECIAL_TOKENS, "suppress_tokens", "begin_suppress_tokens", "forced_eos_token_id"
 
 
@@ -23,7 +25,9 @@ def origin_of(source: Path, config: PreTrainedConfig, tokenizer: HuggingFaceToke
     family, generation = family_of(config.model_type), read_generation_config(source)
     fields = {name: getattr(config, name) for name in (*family.carried_fields, *SPECIAL_TOKENS)}
     if tokenizer is None:
-        return Origin(model_type=family.model_type, fields=fields, generation=generation)
+        return Origin(
+            model_type=family.model_type, fields=fields, generation=generation, chat_template=_template_in(source)
+        )
     named = {token for own in (fields, generation or {}) for name in _FIELDS_WITH_IDS for token in _ids(own.get(name))}
     spellings = _spellings(tokenizer)
     return Origin(
@@ -53,6 +57,8 @@ def write_serving_files(
             notes += _fit_ids(special, generation, origin, saved)
         if not is_the_same or special["eos_token_id"] is None:
             special = {name: getattr(saved.tokenizer, name) if own is None else own for name, own in special.items()}
+    elif isinstance(origin.chat_template, str):
+        (folder / _TEMPLATE).write_text(origin.chat_template, encoding="utf-8")
     config.update(special)
     contents = json.loads(config.to_json_string()) | family_of(config.model_type).other_spellings(config)
     _write_json(folder / "config.json", contents | {"torch_dtype": contents["dtype"]})
@@ -99,6 +105,16 @@ def _fit_ids(
             fields[name] = kept if isinstance(fields[name], list) or len(kept) > 1 else next(iter(kept), None)
     if stale:
         yield f"The ids {sorted(stale)} mean other tokens than when the model came in, so they are no longer special."
+
+
+def _template_in(source: Path) -> str | None:
+    """That of a tokenizer which cannot be loaded, as Kimi's cannot without running its code."""
+    with suppress(OSError, ValueError, AttributeError):
+        if (source / _TEMPLATE).exists():
+            return (source / _TEMPLATE).read_text(encoding="utf-8-sig")
+        template = json.loads((source / "tokenizer_config.json").read_bytes()).get("chat_template")
+        return template if isinstance(template, str) else None
+    return None
 
 
 def _ids(value: int | list[int] | None) -> list[int]:
