@@ -14,7 +14,7 @@ from yunmo_megatron.fused.routing import route_tokens
 from yunmo_megatron.fused.rows import sum_rows, take_rows
 from yunmo_megatron.hopper.experts import swiglu_experts
 
-TOKENS, TOP_K, CALLS = 32_768, 8, 4
+TOKENS, TOP_K, CALLS = 32_768, 8, 10
 SHAPES = {"Kimi-Linear slice": (32, 2304, 1024), "64-experts": (64, 1024, 768), "Qwen3-30B-A3B": (128, 2048, 768)}
 """Experts, hidden size and an expert's width."""
 

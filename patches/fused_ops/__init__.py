@@ -5,7 +5,18 @@ from typing import Any
 from yunmo_megatron import Option, Patch, Settings
 from yunmo_patches import COMPLETE_CONFIG, FLA, LIGER, MEGATRON, MODEL
 from yunmo_patches.checks.memory import estimate_kernels
-from yunmo_patches.fused_ops import experts, kda, mla, norm, optimizer, rotary, start_up, swiglu, weight_gradients
+from yunmo_patches.fused_ops import (
+    experts,
+    kda,
+    mla,
+    norm,
+    optimizer,
+    rotary,
+    router,
+    start_up,
+    swiglu,
+    weight_gradients,
+)
 
 patch = Patch(
     "fused-ops",
@@ -23,7 +34,7 @@ patch = Patch(
     },
 )
 patch.estimate(estimate_kernels)
-_PARTS = start_up, weight_gradients, norm, rotary, swiglu, experts, mla, kda, optimizer
+_PARTS = start_up, weight_gradients, norm, rotary, swiglu, experts, router, mla, kda, optimizer
 patch.include(*(part.changes for part in _PARTS))
 
 

@@ -1,8 +1,14 @@
-"""The routed rows of experts, against loops in Python."""
+"""The routed rows of experts, against loops in Python; and the router's logits."""
+
+import sys
 
 import pytest
 import torch
 
+from tests.compare import assert_close, relative_error
+from tests.runs import SMALL, gradients
+from yunmo_megatron.fused import router as fused_router
+from yunmo_megatron.fused.router import router_logits
 from yunmo_megatron.fused.routing import route_arrivals, route_tokens
 
 
@@ -29,3 +35,33 @@ def test_arrivals_are_sorted_by_expert_and_then_by_rank(seed):
     (ends, sources, _), factors = route_arrivals(counts, weights)
     assert ends.tolist() == counts.sum(0).cumsum(0).tolist()
     assert sources.tolist() == order and factors.equal(weights[order])
+
+
+def test_a_routers_logits_and_gradients_are_as_near_fp64s_as_their_types_allow():
+    x, weight, dlogits = torch.randn(50, 2, 64).bfloat16(), torch.randn(6, 64).bfloat16(), torch.randn(50, 2, 6)
+    results = []
+    for function, dtype in ((router_logits, None), (torch.nn.functional.linear, torch.float64)):
+        leaves = [tensor.to(dtype, copy=True).requires_grad_() for tensor in (x, weight)]
+        logits = function(*leaves)
+        results.append([logits, *torch.autograd.grad(logits, leaves, dlogits.to(logits))])
+    assert results[0][0].dtype == torch.float32 and relative_error(results[0][0], results[1][0]) < 1e-6
+    for found, exact in zip(results[0][1:], results[1][1:], strict=True):
+        assert relative_error(found, exact) < 1.02 * relative_error(exact.bfloat16(), exact)
+
+
+def with_the_router():
+    """As `fused-ops` does on a GPU."""
+    from yunmo_patches import attention_init
+    from yunmo_patches.fused_ops import router
+
+    attention_init.patch.include(router.changes)
+    fused_router.router_logits = lambda *given: (
+        print("routed", file=sys.__stdout__, flush=True) or router_logits(*given)
+    )
+
+
+def test_megatrons_router_takes_it(start):
+    flags = f"--recipe tiny-moe {SMALL} --bf16 --moe-router-dtype fp32"
+    run, actual = gradients(flags, start("--recipe tiny-moe"), prepare=with_the_router)
+    assert "routed" in run.output + run.log
+    assert_close(actual, gradients(flags, start("--recipe tiny-moe"))[1], 2e-2)

@@ -6,7 +6,7 @@ from triton.experimental.gluon import language as gl
 
 @gluon.jit
 def narrow(x: gl.tensor) -> gl.tensor:
-    """`x.to(bfloat16)` by pairs. The compiler takes a far slower instruction if the result is widened again."""
+    """`x.to(bfloat16)` by pairs. Triton may convert singly, which is slow and can serialize matrix products."""
     return gl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,r,r", [x], gl.bfloat16, True, 2)
 
 

@@ -23,6 +23,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from yunmo_megatron.hopper.compat import gather_load, sync_warps, tma_load
 from yunmo_megatron.hopper.groups import Groups, Matrices
+from yunmo_megatron.hopper.instructions import narrow
 from yunmo_megatron.hopper.shared import await_room, await_use, barriers, buffers, packed, tiles_of
 
 TILE_ROWS, TILE_COLUMNS, STRIP_ROWS = gl.constexpr(128), gl.constexpr(256), gl.constexpr(16)
@@ -228,12 +229,6 @@ def _load_operands(
 
 
 @gluon.jit
-def _round_in_pairs(x: gl.tensor) -> gl.tensor:
-    """`x.to(bfloat16)`. Triton 3.8 may convert one number at a time, and `ptxas` then serializes the products."""
-    return gl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,r,r", [x], gl.bfloat16, True, 2)
-
-
-@gluon.jit
 def _multiply(
     operands: _Operands, halves: gl.shared_memory_descriptor, filled: gl.shared_memory_descriptor,
     emptied: gl.shared_memory_descriptor, down: gl.tensor, across: gl.tensor,
@@ -263,7 +258,7 @@ def _multiply(
                 sync_warps()  # all warps have read the previous stage
                 cursor = _load_operands(operands, cursor, use - 1, down, across)
             use += 1
-        tile = _round_in_pairs(warpgroup_mma_wait(0, deps=[sums]))
+        tile = narrow(warpgroup_mma_wait(0, deps=[sums]))
         sync_warps()
         cursor = _load_operands(operands, cursor, use - 1, down, across)
         first, second = tile.reshape(TILE_ROWS, 2, 128).permute(0, 2, 1).split()
