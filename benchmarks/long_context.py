@@ -21,6 +21,7 @@ CASES = {
     "128k": [("ours", 131_072)],
     "256k": [("ours", 262_144)],
     "1m": [("ours, packed", 1_048_576)],
+    "1m-document": [("ours", 1_048_576)],
 }
 ARGUMENTS = {"stock": STOCK_HYBRID, "ours": f"{OURS} {_WHOLE}", "ours, packed": OURS}
 
@@ -52,11 +53,12 @@ def main() -> None:
             Job(
                 name,
                 f"{ARGUMENTS[name]} --seq-length {tokens} --data-path {data}",
-                warm_up=1,
+                warm_up=0 if slow else 1,
                 is_peer=name == "stock",
-                steps=max(2, 98_304 // tokens),
+                steps=1 if slow else max(2, 98_304 // tokens),
             )
             for name, tokens in cases
+            for slow in [name == "ours" and tokens > 500_000]  # its step takes minutes
         ]
         rows: list[Row] = []
         for (_, tokens), result in zip(cases, run_jobs(jobs), strict=True):

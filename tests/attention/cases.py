@@ -10,7 +10,9 @@ from tests import oracles
 from tests.compare import assert_close, random_lengths, with_gradients
 from yunmo_megatron.attention import Documents, FusedAttention, MaxLogits, RingAttention, UlyssesAttention
 from yunmo_megatron.attention.block import Block
+from yunmo_megatron.attention.fused import kernel_for
 from yunmo_megatron.attention.history import History
+from yunmo_megatron.attention.rectangles import Rectangles
 from yunmo_megatron.memory.scan import Piece, serial_scan
 from yunmo_megatron.sequence import zigzag_shard
 
@@ -106,3 +108,17 @@ def check_by_segments(form, tokens, segment, device="cpu", window=None):
     expected = with_gradients(partial(oracles.attention, window=window), q.double(), k.double(), v.double())
     assert_close(with_gradients(by_segments, q, k, v), expected, tolerance(device))
     assert_max_logits(seen.values, q, k, None, 0.0, window)
+
+
+def check_rectangles(kernel, queries, keys, device="cpu"):
+    def plain(q, k, v):
+        return torch.einsum("bhqk,kbhd->qbhd", (torch.einsum("qbhd,kbhd->bhqk", q, k) * block.scale).softmax(-1), v)
+
+    q, (_, k, v) = inputs("mla", queries, 1, device)[0], inputs("mla", keys + 1, 1, device)
+    k, v, block = k[1:], v[1:], Block(scale=q.shape[3] ** -0.5, causal=False, recurring=False)
+    kernel = kernel or kernel_for(q, k, v, block)
+    assert isinstance(kernel, Rectangles)
+    saved, leaves = kernel.forward(q, k, v, block), [x.double().requires_grad_() for x in (q, k, v)]
+    dout, out = torch.randn_like(saved.out), plain(*leaves)
+    expected = [out, *torch.autograd.grad(out, leaves, dout.double())]
+    assert_close([saved.out, *kernel.backward(dout, q, k, v, block, saved)], expected, tolerance(device))

@@ -10,6 +10,7 @@ from tests.compare import assert_close, random_lengths, with_gradients
 from yunmo_megatron.attention import Documents, FusedAttention, by_heads, fused, reference
 from yunmo_megatron.attention.block import Block
 from yunmo_megatron.attention.fused import kernel_for
+from yunmo_megatron.attention.rectangles import Rectangles
 from yunmo_megatron.attention.triangles import Triangles
 
 
@@ -54,6 +55,11 @@ def test_without_a_mask_queries_and_keys_may_differ_in_number():
     q, k, v = cases.inputs("grouped", 90)
     actual = with_gradients(FusedAttention(causal=False, scale=0.3), q[:70], k, v)
     assert_close(actual, with_gradients(lambda *x: oracles.attention(*x, causal=False, scale=0.3), q[:70], k, v), 1e-5)
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(8, 8), (45, 61), (24, 9), (11, 32), (3, 20), (20, 3)])
+def test_an_unmasked_block_in_rectangles(queries, keys):
+    cases.check_rectangles(Rectangles(reference, reference, 8), queries, keys)
 
 
 def test_nothing_as_large_as_s_by_s_exists():

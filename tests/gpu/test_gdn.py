@@ -2,7 +2,6 @@
 
 import pytest
 
-import yunmo_megatron
 from tests.compare import assert_close
 from tests.kda import gdn_cases as cases
 from tests.runs import cached_gradients, gradients
@@ -20,10 +19,9 @@ def test_the_kernels_match_fp64(decay):
     cases.check("cuda", [1, 0, 5000, 20, 700], 2, 2, decay, kernel=chunk_kda)
 
 
-@pytest.mark.parametrize("widths", [(64, 64), (128, 256)], ids=["our-kernels", "flas-kernels"])
+@pytest.mark.parametrize("widths", [(64, 64), (128, 256)], ids=["narrow", "chunkwise"])
 def test_other_widths(widths):
-    with yunmo_megatron.apply("kernel-presets", defaults=False):  # FLA would autotune for minutes
-        cases.check("cuda", [300], 2, 1, "mild", batch=2, widths=widths, kernel=chunk_kda)
+    cases.check("cuda", [300], 2, 1, "mild", batch=2, widths=widths, kernel=chunk_kda)
 
 
 @pytest.mark.parametrize("flags", ["", "--set engine.recurrent_segment_tokens=128", "--no-patch fused-ops"])

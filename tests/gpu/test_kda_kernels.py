@@ -47,10 +47,11 @@ def test_errors_are_no_larger_than_flas(decay, lengths, options):
         ([300], {"batch": 3, "state_v_first": True, "lower_bound": -5.0, "decay": "about -1"}),
         ([300], {"widths": (128, 64), "use_gate_in_kernel": False}),
         ([300], {"widths": (64, 128)}),
+        ([300], {"widths": (128, 256)}),
         ([300], {"widths": (64, 64), "use_gate_in_kernel": False}),
         ([300], {"use_beta_sigmoid_in_kernel": True, "allow_neg_eigval": True}),
     ],
-    ids=["cut", "bounded", "narrow-values", "narrow-keys", "narrow", "beta"],
+    ids=["cut", "bounded", "narrow-values", "narrow-keys", "wide", "narrow", "beta"],
 )
 def test_each_form_of_call(lengths, options):
     Problem("cuda", lengths, 3, **options).check()

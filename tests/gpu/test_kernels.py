@@ -39,6 +39,15 @@ def test_attention(form):
         attention.check_alone(form, sum(lengths), 1, lengths, "cuda")
 
 
+def test_a_ragged_unmasked_block_runs_mostly_on_cudnn():
+    attention.check_rectangles(None, 12_400, 4200, "cuda")
+
+
+@pytest.mark.parametrize("form", ["grouped", "mla"])
+def test_a_document_by_segments(form):
+    attention.check_by_segments(form, 2100, 256, "cuda")
+
+
 @pytest.mark.parametrize(
     "check",
     [

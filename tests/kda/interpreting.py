@@ -16,6 +16,7 @@ def main():
         Problem("cpu", [100], 1, decay).check()
     Problem("cpu", [1, 0, 310, 20], 1, "near 0").check()
     Problem("cpu", [30], 2, "about -1", batch=2, widths=(64, 128), state_v_first=True, lower_bound=-5.0).check()
+    Problem("cpu", [70], 2, widths=(64, 256)).check()
     Problem("cpu", [70], 1, widths=(64, 64), use_gate_in_kernel=False).check()
     Problem("cpu", [70], 1, use_beta_sigmoid_in_kernel=True, allow_neg_eigval=True).check_direct_gradients()
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from yunmo_megatron.sequence import Documents
@@ -47,6 +48,19 @@ class Attended(NamedTuple):
     """`[b, h, s]`: the log-sum-exp of each row of scaled logits."""
     rng: Any
     """The random state from which the same kernel redraws its dropout mask. Each kernel has its own format."""
+
+
+def nothing_attended(q: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """The output and the log-sum-exp of `q` over no keys, in at least fp32, for `merge_into`."""
+    dtype = torch.promote_types(q.dtype, torch.float32)
+    out = q.new_zeros((*q.shape[:3], v.shape[-1]), dtype=dtype)
+    return out, q.new_full((q.shape[1], q.shape[2], len(q)), -torch.inf, dtype=dtype)
+
+
+def merge_into(out: Tensor, lse: Tensor, part: Attended) -> None:
+    """Make `out` and `lse`, in place, the results over their keys and those of `part` together."""
+    out.lerp_(part.out.to(out.dtype), torch.sigmoid(part.lse - lse).permute(2, 0, 1)[..., None].to(out.dtype))
+    lse.copy_(torch.logaddexp(lse, part.lse))
 
 
 Gradients = tuple[Tensor, Tensor, Tensor]

@@ -8,6 +8,7 @@ from yunmo_megatron.attention import cudnn, flash, narrow, packed, reference
 from yunmo_megatron.attention.block import Attended, Block, Kernel
 from yunmo_megatron.attention.by_heads import ByHeads, too_large
 from yunmo_megatron.attention.max_logits import MaxLogits
+from yunmo_megatron.attention.rectangles import LEAST_TOKENS, Rectangles
 from yunmo_megatron.attention.triangles import Mirrored
 from yunmo_megatron.sequence import Documents
 
@@ -24,8 +25,11 @@ def _fastest_kernel(q: Tensor, k: Tensor, v: Tensor, block: Block) -> Kernel:
         return reference
     if narrow.supports(q, k, v, block):
         return narrow
-    if not block.recurring or not cudnn.supports(q, k, v, block):
+    large = not block.causal and min(len(q), len(k)) >= LEAST_TOKENS
+    if not (block.recurring or large) or not cudnn.supports(q, k, v, block):
         return flash
+    if not block.recurring:
+        return Rectangles(cudnn, flash)
     return packed if block.documents else packed.for_one_document(len(q), block)
 
 

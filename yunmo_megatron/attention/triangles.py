@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from yunmo_megatron.attention.block import PADDING_LSE, Attended, Block, Gradients, Kernel
+from yunmo_megatron.attention.block import PADDING_LSE, Attended, Block, Gradients, Kernel, merge_into
 
 LEAST_WINDOW = 1024
 """Under this the triangles' passes over memory cost more than FlashAttention's slower products."""
@@ -53,9 +53,7 @@ class Triangles:
         q, k, v = map(chunks.split, (q, k, v))
         out, lse, rng = self.kernel.forward(q, k, v, plain)
         edge = Mirrored(self.kernel).forward(q[chunks.rows], k[chunks.columns], v[chunks.columns], plain)
-        lse_of_rows = lse[chunks.batch :, :, :-1]
-        out[chunks.rows].lerp_(edge.out, torch.sigmoid(edge.lse - lse_of_rows).permute(2, 0, 1)[..., None].to(out))
-        lse_of_rows.copy_(torch.logaddexp(lse_of_rows, edge.lse))
+        merge_into(out[chunks.rows], lse[chunks.batch :, :, :-1], edge)
         return Attended(chunks.join(out), chunks.join(lse.permute(2, 0, 1)).permute(1, 2, 0), (rng, edge.rng))
 
     def backward(self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, block: Block, saved: Attended) -> Gradients:

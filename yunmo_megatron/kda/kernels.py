@@ -43,7 +43,7 @@ def why_not_ours(device: torch.device, dtype: torch.dtype, key_width: int, value
     """The reason why the delta rule on such heads takes FLA's kernels, or None if it takes ours."""
     if reason := _obstacle(device, dtype):
         return reason
-    return None if key_width in (64, 128) and value_width in (64, 128) else f"heads of {key_width} x {value_width}"
+    return None if key_width in (64, 128) and value_width in (64, 128, 256) else f"heads of {key_width} x {value_width}"
 
 
 def fla_lacks_gdn() -> bool:

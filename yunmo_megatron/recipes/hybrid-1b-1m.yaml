@@ -1,4 +1,4 @@
-# `hybrid-1b` at a million packed tokens on one 80 GB GPU, with 64 GiB of host memory for the layers' inputs.
+# `hybrid-1b` at a million tokens, packed or as one document, on one 80 GB GPU, with 64 GiB of host memory for the layers' inputs.
 format: yunmo-recipe-v1
 extends: hybrid-1b
 engine:

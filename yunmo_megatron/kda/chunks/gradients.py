@@ -61,14 +61,17 @@ def kda_input_gradients(
     dg: gl.tensor, dbeta: gl.tensor, dgate: gl.tensor, chunks: gl.tensor, scale: gl.tensor, bound: gl.tensor,
     heads: gl.tensor, count: gl.tensor, K: gl.constexpr, V: gl.constexpr, GATE: gl.constexpr,
 ) -> None:  # fmt: skip
-    """Launch it with `K // 16` warps. `dgate` gets each tile's terms of the gradients of `dt_bias` and `A_log`."""
+    """Launch it with `K // 16` warps. `dgate` gets each tile's terms of the gradients of `dt_bias` and `A_log`.
+
+    A head has `V` value channels. It adds up the terms of as many of them as a tile of `dout` has.
+    """
     WARPS: gl.constexpr = K // 16
     sources = Tiles(q, k, g, dout, errors, dupdates, states, dstates)
     memory = [buffers(source, 1) for source in sources]
     factors, scans_loaded, inputs_loaded = buffers(token_vectors, 6), barriers(1, 1), barriers(1, 1)
     fence_async_shared()
     following = _locate(chunks, gl.program_id(0), heads, count)
-    _load_scans(sources, token_vectors, _view(memory, 0), factors, 0, following, scans_loaded, True)
+    _load_scans(sources, token_vectors, _view(memory, 0), factors, 0, following, scans_loaded, True, V)
     channels = gl.arange(0, K, gl.SliceLayout(1, _wide(WARPS)))
     tokens = gl.arange(0, CHUNK, gl.SliceLayout(0, _wide(WARPS)))[None, :]
 
@@ -85,7 +88,7 @@ def kda_input_gradients(
 
         await_use(scans_loaded, turn)
         clear_beyond(tile.length, (shared.dout, shared.errors, shared.dupdates), WARPS)
-        ddiagonal = _values(shared, steps, q_factors, k_factors, dv + at * V, dbeta + at, heads, tile.length, WARPS)
+        ddiagonal = _values(shared, steps, q_factors, k_factors, dv + at * V, dbeta + at, heads, tile.length, V, WARPS)
         dtotal = total * gl.sum(_by_channel(shared.states, WARPS) * _by_channel(shared.dstates, WARPS), 1)
         dqk, dkk = _pairs(shared, steps, q_factors, k_factors, scale, WARPS)
         step = _by_token(steps, WARPS)
@@ -96,7 +99,7 @@ def kda_input_gradients(
         to_state = _product(shared.dstates.permute((1, 0)), shared.errors.permute((1, 0)), WARPS) * step
         sync_warps()
         wanted = following.number < count
-        _load_scans(sources, token_vectors, shared, factors, (turn + 1) % 2, following, scans_loaded, wanted)
+        _load_scans(sources, token_vectors, shared, factors, (turn + 1) % 2, following, scans_loaded, wanted, V)
 
         await_use(inputs_loaded, turn)
         clear_beyond(tile.length, (shared.q, shared.k, shared.g), WARPS)
@@ -147,13 +150,12 @@ def _locate(chunks: gl.tensor, number: gl.tensor, heads: gl.tensor, count: gl.te
 @gluon.jit
 def _load_scans(
     sources: Tiles, token_vectors: gl.base_value, shared: Tiles, factors: gl.base_value, half: gl.tensor, tile: _Tile,
-    barrier: gl.base_value, wanted: gl.tensor,
+    barrier: gl.base_value, wanted: gl.tensor, V: gl.constexpr,
 ) -> None:  # fmt: skip
     """Start loading what the scans left for `tile`. Its tokens' factors, which serve longer, go into one `half`."""
-    V: gl.constexpr = shared.states.shape[0]
     K: gl.constexpr = shared.states.shape[1]
     loaded = barrier.index(0)
-    mbarrier.expect(loaded, (3 * CHUNK + 2 * K) * V * 2 + 3 * CHUNK * 4, wanted)
+    mbarrier.expect(loaded, (3 * CHUNK + 2 * K) * shared.states.shape[0] * 2 + 3 * CHUNK * 4, wanted)
     for index in gl.static_range(3):
         first = tile.number * (K + 4 * CHUNK) + K + index * CHUNK
         tma_load(token_vectors, [first], loaded, factors.index(half * 3 + index), wanted)
@@ -174,14 +176,14 @@ def _load_inputs(sources: Tiles, shared: Tiles, tile: _Tile, barrier: gl.base_va
 @gluon.jit
 def _values(
     shared: Tiles, steps: gl.base_value, q_factors: gl.base_value, k_factors: gl.base_value, dv: gl.tensor,
-    dbeta: gl.tensor, heads: gl.tensor, length: gl.tensor, WARPS: gl.constexpr,
+    dbeta: gl.tensor, heads: gl.tensor, length: gl.tensor, V: gl.constexpr, WARPS: gl.constexpr,
 ) -> gl.tensor:  # fmt: skip
     """Store the gradients of the values and of beta. Returns that of each token's own query times its key."""
     ROWS: gl.constexpr = row_layout(shared.dout.shape[1], WARPS)
     TOKENS: gl.constexpr = gl.SliceLayout(1, ROWS)
     step, tokens = steps.load(TOKENS), gl.arange(0, CHUNK, TOKENS)
     error, dupdate = widen(shared.errors.load(ROWS)), widen(shared.dupdates.load(ROWS))
-    store_rows(dv, dupdate * step[:, None], heads * shared.dout.shape[1], length)
+    store_rows(dv, dupdate * step[:, None], heads * V, length)
     gl.store(dbeta + tokens * heads, k_factors.load(TOKENS) * gl.sum(dupdate * error, 1), tokens < length)
     return step * q_factors.load(TOKENS) * gl.sum(widen(shared.dout.load(ROWS)) * error, 1)
 

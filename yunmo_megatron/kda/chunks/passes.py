@@ -14,6 +14,8 @@ from yunmo_megatron.kda.chunks.within import BLOCK, kda_within_chunks
 WITHIN: dict[str, Any] = {"num_warps": 4}
 SCAN: dict[str, Any] = {"STAGES": 3, "num_warps": 4}
 _JOIN_ROWS = 16
+_MOST_VALUES = 128
+"""The value channels whose tiles fit in shared memory. Chunk-wise context parallelism brings twice as many."""
 
 
 class Inputs(NamedTuple):
@@ -89,7 +91,7 @@ def backward(
         dfinal: Laid out like `inputs.initial`, or None.
         into: Contiguous buffers for the gradients of `q`, `k`, `v`, `g` and `beta`, or None for any of them.
     """
-    q, k, v, g, _, initial, A_log, dt_bias = inputs
+    q, _, v, _, _, initial, A_log, dt_bias = inputs
     plan, (_, heads, width), values = rule.plan, q.shape, v.shape[2]
     prepared = _prepare(inputs, rule, kept)
     kept = kept or _states_at_cuts(inputs, plan, prepared)
@@ -103,17 +105,34 @@ def backward(
     del prepared, kept
 
     gradients = [x.new_empty(x.shape) if given is None else given for x, given in zip(inputs[:5], into, strict=True)]
-    dgate = vectors.new_empty(len(plan.chunks), heads, 2, width)
-    tiles = len(plan.chunks) * heads
-    kda_input_gradients[(min(tiles, rule.multiprocessors),)](
-        *(tiles_of(x.flatten(1), [CHUNK_TOKENS, x.shape[2]]) for x in (q, k, g, dout, errors, dupdates)),
-        *(tiles_of(x.view(-1, width), [values, width]) for x in (states, dstates)),
-        tiles_of(vectors.view(-1), [CHUNK_TOKENS]), vectors, A_log, dt_bias, *gradients, dgate, plan.chunks,
-        rule.scale, rule.bound, heads, tiles, K=width, V=values, GATE=rule.gate, num_warps=width // 16,
-    )  # fmt: skip
+    from_scans = dout, errors, dupdates, states, dstates
+    dgate = _input_gradients(inputs, rule, vectors, from_scans, gradients, 0)
+    for first in range(_MOST_VALUES, values, _MOST_VALUES):
+        terms = [x if index == 2 else torch.empty_like(x) for index, x in enumerate(gradients)]
+        dgate += _input_gradients(inputs, rule, vectors, from_scans, terms, first)
+        for index in (0, 1, 3, 4):
+            gradients[index] += terms[index]
     dbias, drate = dgate.sum(0).unbind(1)
     dA_log = None if A_log is None else drate.sum(1).view_as(A_log).to(A_log.dtype)
     return [*gradients, dinitial, dA_log, None if dt_bias is None else dbias.reshape_as(dt_bias).to(dt_bias.dtype)]
+
+
+def _input_gradients(
+    inputs: Inputs, rule: Rule, vectors: Tensor, from_scans: tuple[Tensor, ...], gradients: list[Tensor], first: int
+) -> Tensor:
+    """Fill `gradients` with the terms of one tile of value channels. Returns each chunk's terms for the gate."""
+    q, k, v, g, _, _, A_log, dt_bias = inputs
+    (_, heads, width), chunks, (dq, dk, dv, dg, dbeta) = q.shape, rule.plan.chunks, gradients
+    dgate, values = vectors.new_empty(len(chunks), heads, 2, width), min(v.shape[2], _MOST_VALUES)
+    kda_input_gradients[(min(len(chunks) * heads, rule.multiprocessors),)](
+        *(tiles_of(x.flatten(1), [CHUNK_TOKENS, width]) for x in (q, k, g)),
+        *(tiles_of(x.flatten(1)[:, first:], [CHUNK_TOKENS, values]) for x in from_scans[:3]),
+        *(tiles_of(x.view(-1, width)[first:], [values, width]) for x in from_scans[3:]),
+        tiles_of(vectors.view(-1), [CHUNK_TOKENS]), vectors, A_log, dt_bias, dq, dk, dv[..., first:], dg, dbeta, dgate,
+        chunks, rule.scale, rule.bound, heads, len(chunks) * heads,
+        K=width, V=v.shape[2], GATE=rule.gate, num_warps=width // 16,
+    )  # fmt: skip
+    return dgate
 
 
 def _prepare(inputs: Inputs, rule: Rule, kept: Kept | None) -> Prepared:
