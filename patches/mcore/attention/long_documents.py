@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch.nn.functional as F
-from megatron.core.transformer.attention import Attention
+from megatron.core.transformer.attention import Attention, SelfAttention
 from megatron.core.transformer.multi_latent_attention import MLASelfAttention
 from torch import Tensor
 
@@ -20,6 +20,7 @@ def why_documents_stay_whole(layer: Attention) -> str | None:
     """What keeps this layer from going by segments inside a document, or None."""
     config, is_mla = layer.config, isinstance(layer, MLASelfAttention)
     for present, name in (
+        (type(layer) not in (SelfAttention, MLASelfAttention), f"a {type(layer).__name__}"),
         (not isinstance(layer.core_attention, CoreAttention), "another core attention than ours"),
         (layer.attn_mask_type not in CAUSAL, "a mask that is not causal"),
         (config.context_parallel_size > 1 or (config.sequence_parallel and layer.tp_group.size() > 1), "a shard"),

@@ -7,8 +7,7 @@ from typing import Any, ClassVar
 import torch
 import torch.nn.functional as F
 from megatron.core.packed_seq_params import PackedSeqParams
-from megatron.core.transformer.attention import Attention, SelfAttention
-from megatron.core.transformer.multi_latent_attention import MLASelfAttention
+from megatron.core.transformer.attention import Attention
 from torch import Tensor, nn
 
 from yunmo_megatron.attention.history import History
@@ -28,7 +27,7 @@ class AttentionSegmenter(Segmenter):
     revisits: ClassVar[bool] = True
 
     def segments(self, mixer: nn.Module, documents: Documents | None, tokens: int) -> list[Segment]:
-        if not isinstance(mixer, SelfAttention | MLASelfAttention):
+        if not isinstance(mixer, Attention) or mixer.attention_type != "self":
             return []
         if why_documents_stay_whole(mixer):
             return attention_segments(documents, self.segment_tokens)
