@@ -2,6 +2,7 @@
 
 Each rank is a thread that makes a real rank's calls over a connection of its own. A process holds only a few of them:
 thousands of threads in one interpreter spend their time contending for its lock, which real ranks never do.
+The store looks up each connection's host name. With a slow resolver, run this in a network namespace of its own.
 """
 
 import multiprocessing
