@@ -60,6 +60,12 @@ def test_pytorchs_own_16_bit_sums_on_a_cpu(short_documents):
     assert first_difference(report_on(f"{flags} --no-patch cpu.sum_gradients_in_fp32")).startswith("step 1 gradient")
 
 
+def test_pytorchs_own_norm_of_a_large_gradient_on_a_cpu():
+    flags = f"{DENSE} --num-layers 1 --hidden-size 1024 --ffn-hidden-size 2048"
+    assert_equivalent(f"{BATCH} {flags}")
+    assert first_difference(report_on(f"{flags} --no-patch cpu.take_norms_in_fp64")) == "step 1 norm None"
+
+
 @pytest.mark.parametrize(
     ("patch", "flags", "world", "first"),
     [
