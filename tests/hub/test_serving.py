@@ -102,6 +102,16 @@ def test_added_tokens_get_rows_near_the_mean_that_are_the_same_at_any_layout(tmp
     assert served(tmp_path / "out") == served(tmp_path / "in")
 
 
+def test_a_larger_tokenizer_on_data_from_megatrons_own_tool_is_refused_with_advice_that_works(tmp_path):
+    import_a_chat_model(tmp_path)
+    wider = save_tokenizer(tmp_path / "wider", [*WORDS, "<new>"])
+    flags = f"{prepare(tmp_path, wider)} --tokenizer-model {wider} --allow-change tokenizer-model"
+    (tmp_path / "text.yunmo.json").unlink()
+    advice = "--vocab-size 17 --allow-change vocab-size"
+    assert advice in train(flags, succeeds=False).output
+    assert "from 16 to 17 tokens" in train(f"{flags} {advice}").output
+
+
 @pytest.mark.parametrize(
     "model",
     [

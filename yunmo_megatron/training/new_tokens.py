@@ -39,6 +39,12 @@ class NewTokens(Callback):
         checkpoint = self.start.checkpoint
         if rows is None and self.start.weights_only and checkpoint and (checkpoint / ".metadata").exists():
             rows = CheckpointReader(checkpoint).shapes.get(EMBEDDING, [None])[0]
+        stated, tokens = get_args().vocab_size, get_tokenizer().vocab_size if rows else 0
+        if checkpoint and checkpoint.name == "release" and stated and stated < tokens:  # Megatron follows the tokenizer
+            raise ConfigError(
+                f"The tokenizer has {tokens} tokens, and the imported model {rows}. To give the others rows, add "
+                f"--vocab-size {tokens} --allow-change vocab-size."
+            )
         self._grow_from(rows)
         was, now = manifest.get("tokenizer"), self.tokenizer
         if rows and was and now and (spare := min(rows, now["vocab_size"]) - was["vocab_size"]) > 0:
