@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from yunmo_megatron import Changes, Settings
 from yunmo_patches import MLA_MODULE
 
 if TYPE_CHECKING:
     from megatron.core.models.common.language_module.language_module import LanguageModule
+    from megatron.core.models.hybrid.hybrid_block import HybridStack
     from megatron.core.transformer.multi_latent_attention import MLASelfAttention
     from torch import Tensor
 
@@ -84,3 +85,17 @@ for _method, _anchor, _new in (
     ("backward", "input, weight = ctx.saved_tensors", "weight = ctx.parameter"),
 ):
     changes.rewrite(f"{_LINEAR}.{_method}", _anchor, after=_new, proof=False, name="keep_main_grad_in_checkpoints")
+
+
+@changes.wrap("megatron.core.models.hybrid.hybrid_block:HybridStack.forward", proof=False)
+def own_dropout_masks(
+    original: Callable[..., Any], settings: Settings, self: HybridStack, *args: object, **kwargs: object
+) -> Any:
+    """Sequence-parallel ranks hold other tokens. `TransformerBlock` and multi-token prediction fork already."""
+    from megatron.core.tensor_parallel import get_cuda_rng_tracker
+
+    if not self.config.sequence_parallel or self.is_mtp_layer:
+        return original(self, *args, **kwargs)
+    settings.mark_fired("own_dropout_masks")
+    with get_cuda_rng_tracker().fork():
+        return original(self, *args, **kwargs)

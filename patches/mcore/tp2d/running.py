@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any
 
 from megatron.core import parallel_state
-from megatron.core.models.hybrid.hybrid_block import HybridStack
 from megatron.core.packed_seq_params import PackedSeqParams
-from megatron.core.tensor_parallel import get_cuda_rng_tracker
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
@@ -38,11 +35,8 @@ def run_stack(
     received: Any = stack.input_tensor
     outer = split_channels(hidden if stack.pre_process else received, grid)  # type: ignore[arg-type]
     stack.input_tensor = received if stack.pre_process else outer
-    # Each rank needs its own dropout masks. A TransformerBlock and multi-token prediction see to that themselves.
-    forks = isinstance(stack, HybridStack) and stack.config.sequence_parallel and not stack.is_mtp_layer
     try:
-        with get_cuda_rng_tracker().fork() if forks else nullcontext():
-            return join_channels(forward(stack, outer, *args, **_for_mixers(kwargs, len(outer) * grid.x, grid)), grid)
+        return join_channels(forward(stack, outer, *args, **_for_mixers(kwargs, len(outer) * grid.x, grid)), grid)
     finally:
         stack.input_tensor = received
 
