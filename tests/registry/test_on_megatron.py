@@ -13,14 +13,14 @@ from yunmo_megatron.registry import Catalog
 from yunmo_megatron.registry.targets import locate
 
 
-def apply_and_undo_everything():
+def apply_and_undo_everything(left_out):
     def snapshot():
         found = {c.target: locate(c.target, may_inherit=True).stored for p in patches for c in p.changes}
         found |= {f"{target} code": getattr(stored, "__code__", None) for target, stored in found.items()}
         modules = {name: own for name, own in sys.modules.items() if name.startswith("megatron.")}
         return found | {(name, key): value for name, own in modules.items() for key, value in vars(own).items()}
 
-    patches = [patch for patch in Catalog.installed() if patch.device != "cuda"]
+    patches = [patch for patch in Catalog.installed() if patch.device != "cuda" and patch.name != left_out]
     yunmo_megatron.apply(patches).undo()  # which imports all that the patches need
     before = snapshot()
     with yunmo_megatron.apply(patches), yunmo_megatron.apply(patches):
@@ -29,8 +29,10 @@ def apply_and_undo_everything():
     return [[key for key in before | own if before.get(key) is not own.get(key)] for own in (during, after)]
 
 
-def test_undo_gives_back_every_object_of_megatron():
-    during, after = in_a_process(apply_and_undo_everything)
+@pytest.mark.parametrize("left_out", ["fp8", "tp-2d"])
+def test_undo_gives_back_every_object_of_megatron(left_out):
+    """Those two conflict."""
+    during, after = in_a_process(apply_and_undo_everything, left_out)
     assert len(during) > 100 and after == []
 
 
