@@ -1,5 +1,6 @@
 """The interface that all attention kernels share."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -49,6 +50,10 @@ class Attended(NamedTuple):
     rng: Any
     """The random state from which the same kernel redraws its dropout mask. Each kernel has its own format."""
 
+    def of_block(self, rows: slice, rng: Any) -> "Attended":
+        """What the backward pass of one block needs: the merged results of its queries, and its own random state."""
+        return Attended(self.out[rows], self.lse[..., rows], rng)
+
 
 def nothing_attended(q: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     """The output and the log-sum-exp of `q` over no keys, in at least fp32, for `merge_into`."""
@@ -65,6 +70,12 @@ def merge_into(out: Tensor, lse: Tensor, part: Attended) -> None:
 
 Gradients = tuple[Tensor, Tensor, Tensor]
 """The gradients of the queries, keys and values, each shaped like its input."""
+
+
+def add_gradients(totals: Sequence[Tensor], parts: Gradients) -> None:
+    """Add one block's gradients, in place, to the matching slices of the whole's."""
+    for total, part in zip(totals, parts, strict=True):
+        total += part
 
 
 class Kernel(Protocol):

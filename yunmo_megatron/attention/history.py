@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import FunctionCtx, once_differentiable
 
-from yunmo_megatron.attention.block import Attended, Block
+from yunmo_megatron.attention.block import Attended, Block, add_gradients
 from yunmo_megatron.attention.max_logits import MaxLogits
 from yunmo_megatron.attention.merge import Merged
 from yunmo_megatron.attention.ring_plan import within_window
@@ -85,11 +85,10 @@ class History:
         for (rows, source, columns, settings), (kernel, rng) in zip(
             self._tiles(segment, block), whole.rng, strict=True
         ):
-            saved = Attended(whole.out[rows], whole.lse[..., rows], rng)
+            saved = whole.of_block(rows, rng)
             parts = kernel.backward(dout[rows], q[rows], source.k[columns], source.v[columns], settings, saved)
             dk, dv = source.gradients = source.gradients or (torch.zeros_like(source.k), torch.zeros_like(source.v))
-            for total, part in zip((dq[rows], dk[columns], dv[columns]), parts, strict=True):
-                total += part
+            add_gradients((dq[rows], dk[columns], dv[columns]), parts)
         return dq.to(q.dtype), *(self._earlier.pop(segment.start).gradients or ())
 
 

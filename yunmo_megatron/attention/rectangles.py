@@ -11,7 +11,15 @@ from itertools import accumulate, pairwise, product
 import torch
 from torch import Tensor
 
-from yunmo_megatron.attention.block import Attended, Block, Gradients, Kernel, merge_into, nothing_attended
+from yunmo_megatron.attention.block import (
+    Attended,
+    Block,
+    Gradients,
+    Kernel,
+    add_gradients,
+    merge_into,
+    nothing_attended,
+)
 
 LEAST_TOKENS = 4096
 """On shorter sides a plan is not worth its time."""
@@ -36,10 +44,8 @@ class Rectangles:
     def backward(self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, block: Block, saved: Attended) -> Gradients:
         dq, dk, dv = (torch.zeros_like(x, dtype=saved.lse.dtype) for x in (q, k, v))
         for (rows, columns, kernel), rng in zip(self._tiles(len(q), len(k)), saved.rng, strict=True):
-            own = Attended(saved.out[rows], saved.lse[..., rows], rng)
-            parts = kernel.backward(dout[rows], q[rows], k[columns], v[columns], block, own)
-            for total, part in zip((dq[rows], dk[columns], dv[columns]), parts, strict=True):
-                total += part
+            parts = kernel.backward(dout[rows], q[rows], k[columns], v[columns], block, saved.of_block(rows, rng))
+            add_gradients((dq[rows], dk[columns], dv[columns]), parts)
         return dq.to(q.dtype), dk.to(k.dtype), dv.to(v.dtype)
 
     def _tiles(self, queries: int, keys: int) -> Iterator[tuple[slice, slice, Kernel]]:

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.autograd.function import FunctionCtx, once_differentiable
 
-from yunmo_megatron.attention.block import Attended, Block, Kernel
+from yunmo_megatron.attention.block import Attended, Block, Kernel, add_gradients
 from yunmo_megatron.attention.fused import check_shapes, checked_window
 from yunmo_megatron.attention.max_logits import MaxLogits
 from yunmo_megatron.attention.merge import Merged
@@ -209,10 +209,9 @@ class _RingAttention(torch.autograd.Function):
             dkv = local_dkv.new_zeros((len(keys), *local_dkv.shape[1:])) if turn else local_dkv
             for rows, columns, block in ring.tiles(turn, key_ranges):
                 kernel, rng = next(calls)
-                saved = Attended(out[rows], lse[..., rows], rng)
+                saved = Attended(out, lse, None).of_block(rows, rng)
                 parts = kernel.backward(dout[rows], q[rows], keys[columns], values[columns], block, saved)
-                for total, part in zip((dq[rows], *dkv[columns].split(widths, dim=-1)), parts, strict=True):
-                    total += part
+                add_gradients((dq[rows], *dkv[columns].split(widths, dim=-1)), parts)
             if returning:
                 add_returned_gradients(*returning)
             if turn:

@@ -10,7 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from yunmo_megatron.attention.block import PADDING_LSE, Attended, Block, Gradients, Kernel, merge_into
+from yunmo_megatron.attention.block import PADDING_LSE, Attended, Block, Gradients, Kernel, add_gradients, merge_into
+from yunmo_megatron.fused.channels import has_wide_elements
 
 LEAST_WINDOW = 1024
 """Under this the triangles' passes over memory cost more than FlashAttention's slower products."""
@@ -35,8 +36,7 @@ class Mirrored:
 
 def _reversed(tensor: Tensor) -> Tensor:
     """`tensor.flip(0)`. That moves one element at a time, so it is given elements of 16 bytes where it can be."""
-    offsets = tensor.storage_offset(), tensor.shape[-1], *tensor.stride()[:-1]
-    if tensor.stride(-1) != 1 or tensor.data_ptr() % 16 or any(own * tensor.itemsize % 16 for own in offsets):
+    if not has_wide_elements(tensor):
         return tensor.flip(0)
     flipped = tensor.view(torch.complex128).flip(0)
     return flipped.view(tensor.dtype) if flipped.stride(-1) == 1 else tensor.flip(0)
@@ -64,8 +64,7 @@ class Triangles:
         dq, dk, dv = self.kernel.backward(dout, q, k, v, plain, Attended(out, lse, saved.rng[0]))
         edge = Attended(out[rows], lse[chunks.batch :, :, :-1], saved.rng[1])
         parts = Mirrored(self.kernel).backward(dout[rows], q[rows], k[columns], v[columns], plain, edge)
-        for total, part in zip((dq[rows], dk[columns], dv[columns]), parts, strict=True):
-            total += part
+        add_gradients((dq[rows], dk[columns], dv[columns]), parts)
         return chunks.join(dq), chunks.join(dk), chunks.join(dv)
 
 

@@ -20,10 +20,14 @@ def split(x: Tensor, first: int) -> tuple[Tensor, Tensor]:
     return _Split.apply(x, first)
 
 
+def has_wide_elements(x: Tensor) -> bool:
+    """Whether `x.view(torch.complex128)`, whose elements have 16 bytes, exists and is aligned."""
+    counts = x.storage_offset(), x.shape[-1], *x.stride()[:-1]
+    return x.stride(-1) == 1 and not x.data_ptr() % 16 and not any(count * x.itemsize % 16 for count in counts)
+
+
 def _concatenate(parts: Sequence[Tensor]) -> Tensor:
-    per_element = 16 // parts[0].element_size()
-    counts = (n for x in parts for n in (*x.stride()[:-1], x.shape[-1], x.storage_offset()))
-    if any(x.stride(-1) != 1 for x in parts) or any(n % per_element for n in counts):
+    if not all(map(has_wide_elements, parts)):
         return torch.cat(list(parts), -1)
     return torch.cat([x.view(torch.complex128) for x in parts], -1).view(parts[0].dtype)
 
