@@ -24,6 +24,7 @@ if __name__ == "__main__":
     from yunmo_megatron.kda.chunks import operator, plan
 
     mend_the_interpreter()
+    torch.use_deterministic_algorithms(True)  # `empty` then gives NaN, which shows a read of what nothing wrote
     operator._multiprocessors, plan.SHORTEST_PIECE = lambda device: 6, 1  # so that short documents are cut
     torch.manual_seed(0)
     for decay in ("near 0", "about -1", "near -20", "0 to -60"):

@@ -12,7 +12,7 @@ from yunmo_megatron.hopper.shared import packed
 from yunmo_megatron.kda.arguments import Call, checked_bounds, end_to_end
 from yunmo_megatron.kda.chunks import passes
 from yunmo_megatron.kda.chunks.passes import Inputs, Kept, Rule
-from yunmo_megatron.kda.chunks.plan import plan_chunks
+from yunmo_megatron.kda.chunks.plan import Plan, plan_chunks
 from yunmo_megatron.kda.chunks.scans import VALUES
 
 
@@ -20,7 +20,7 @@ def delta_rule(call: Call) -> tuple[Tensor, Tensor | None]:
     """The output and, if the call asks for them, the final states."""
     inputs, rule = _lower(call)
     out, final = _DeltaRule.apply(rule, call.output_final_state, *inputs)
-    return out.view(call.v.shape), _as_given(final, call)
+    return out.view(call.v.shape), as_given(final, call)
 
 
 def delta_rule_gradients(
@@ -38,7 +38,7 @@ def delta_rule_gradients(
         inputs, rule = _lower(call)
         usable = [x if x is not None and x.is_contiguous() else None for x in into]
         usable[4] = None if call.use_beta_sigmoid_in_kernel else usable[4]
-        dout, dfinal = packed(dout.flatten(0, 1)), _value_first(dfinal, call)
+        dout, dfinal = packed(dout.flatten(0, 1)), value_first(dfinal, call)
         *found, dinitial, dA_log, ddt_bias = passes.backward(inputs, rule, None, dout, dfinal, usable)
         found = [
             x if x is given else cast(Tensor, x).unflatten(0, call.q.shape[:2])
@@ -46,23 +46,26 @@ def delta_rule_gradients(
         ]
         if call.use_beta_sigmoid_in_kernel:
             found[4] = cast(Tensor, found[4]) * inputs.beta.view_as(call.beta) * torch.sigmoid(-call.beta.float())
-    return [*found, _as_given(dinitial, call), dA_log, ddt_bias]
+    return [*found, as_given(dinitial, call), dA_log, ddt_bias]
+
+
+def plan_of(call: Call) -> Plan:
+    """The chunks and pieces of the call's documents, once its arguments are checked."""
+    bounds, (batch, _, heads, values) = checked_bounds(call), call.v.shape
+    lanes = _multiprocessors(call.q.device) // (heads * values // VALUES.value)
+    return plan_chunks(end_to_end(bounds, batch), lanes, call.q.device)
 
 
 def _lower(call: Call) -> tuple[Inputs, Rule]:
-    (batch, _, heads, width), beta, gated = call.q.shape, call.beta, call.use_gate_in_kernel
-    bounds = checked_bounds(call)
+    plan, beta, gated = plan_of(call), call.beta, call.use_gate_in_kernel
     if call.use_beta_sigmoid_in_kernel:
         beta = beta.float().sigmoid() * 2 if call.allow_neg_eigval else beta.float().sigmoid()
     A_log, dt_bias = (x.contiguous() if gated and x is not None else None for x in (call.A_log, call.dt_bias))
     q, k, v, g = map(_rows, (call.q, call.k, call.v, call.g))
-    inputs = Inputs(q, k, v, g, beta.flatten(0, 1).contiguous(), _value_first(call.initial_state, call), A_log, dt_bias)
-    multiprocessors = _multiprocessors(q.device)
-    lanes = multiprocessors // (heads * v.shape[2] // VALUES.value)
-    plan = plan_chunks(end_to_end(bounds, batch), lanes, q.device)
+    inputs = Inputs(q, k, v, g, beta.flatten(0, 1).contiguous(), value_first(call.initial_state, call), A_log, dt_bias)
     gate = ("softplus" if call.lower_bound is None else "bounded") if gated else None
-    scale = float(width**-0.5 if call.scale is None else call.scale)
-    return inputs, Rule(plan, scale, gate, float(call.lower_bound or 0), multiprocessors)
+    scale = float(q.shape[2] ** -0.5 if call.scale is None else call.scale)
+    return inputs, Rule(plan, scale, gate, float(call.lower_bound or 0), _multiprocessors(q.device))
 
 
 def _rows(x: Tensor) -> Tensor:
@@ -71,11 +74,12 @@ def _rows(x: Tensor) -> Tensor:
     return rows if in_place else rows.clone(memory_format=torch.contiguous_format)
 
 
-def _value_first(state: Tensor | None, call: Call) -> Tensor | None:
+def value_first(state: Tensor | None, call: Call) -> Tensor | None:
+    """A state as the kernels lay it out. `as_given` is the way back."""
     return None if state is None else (state if call.state_v_first else state.mT).float().contiguous()
 
 
-def _as_given(state: Tensor | None, call: Call) -> Tensor | None:
+def as_given(state: Tensor | None, call: Call) -> Tensor | None:
     return state if state is None or call.state_v_first else state.mT.contiguous()
 
 
@@ -93,10 +97,8 @@ class _DeltaRule(torch.autograd.Function):
     @staticmethod
     def forward(ctx: _Context, rule: Rule, with_final: bool, *tensors: Any) -> tuple[Tensor, Tensor | None]:
         inputs = Inputs(*tensors)
-        shape = rule.plan.documents, *inputs.v.shape[1:], inputs.q.shape[2]
-        final = inputs.v.new_empty(shape, dtype=torch.float32) if with_final else None
         with torch.cuda.device_of(inputs.q):
-            out, kept = passes.forward(inputs, rule, final)
+            out, final, kept = passes.forward(inputs, rule, with_final)
         ctx.rule = rule
         ctx.save_for_backward(*kept, *tensors)
         ctx.set_materialize_grads(False)

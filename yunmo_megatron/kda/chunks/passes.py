@@ -70,12 +70,45 @@ class Kept(NamedTuple):
     """fp32 `[cuts, h, dk, dk]`: what the piece after a cut makes of that state."""
 
 
-def forward(inputs: Inputs, rule: Rule, final: Tensor | None) -> tuple[Tensor, Kept]:
-    """The output `[tokens, h, dv]`. `final`, if given, is filled with the documents' final states."""
-    prepared = _prepare(inputs, rule, None)
-    kept, out = _states_at_cuts(inputs, rule.plan, prepared), inputs.v.new_empty(inputs.v.shape)
-    _scan(inputs, rule.plan, prepared, None, (inputs.initial, kept.at_cuts, final, out, None, None), (None,) * 5)
-    return out, kept
+class Scanned(NamedTuple):
+    """What the backward pass' scans leave for the kernels that work on one chunk each."""
+
+    errors: Tensor
+    """`[tokens, h, dv]`, like `dupdates`."""
+    dupdates: Tensor
+    states: Tensor
+    """`[chunks, h, dv, dk]`: the state before each chunk."""
+    dstates: Tensor
+    """The gradient of the state after each chunk."""
+
+
+def forward(inputs: Inputs, rule: Rule, with_final: bool) -> tuple[Tensor, Tensor | None, Kept]:
+    """The output `[tokens, h, dv]`, and the documents' final states if they are wanted."""
+    return scan_forward(inputs, rule.plan, _prepare(inputs, rule, None), with_final)
+
+
+def scan_forward(
+    inputs: Inputs, plan: Plan, prepared: Prepared, with_final: bool
+) -> tuple[Tensor, Tensor | None, Kept]:
+    """The serial part of `forward`. The decay reaches it only by `prepared`, so it serves Gated DeltaNet too."""
+    kept, out = _states_at_cuts(inputs, plan, prepared), inputs.v.new_empty(inputs.v.shape)
+    final = kept.at_cuts.new_empty(plan.documents, *kept.at_cuts.shape[1:]) if with_final else None
+    _scan(inputs, plan, prepared, None, (inputs.initial, kept.at_cuts, final, out, None, None), (None,) * 5)
+    return out, final, kept
+
+
+def scan_backward(
+    inputs: Inputs, plan: Plan, prepared: Prepared, kept: Kept | None, dout: Tensor, dfinal: Tensor | None
+) -> tuple[Scanned, Tensor | None]:
+    """The serial part of `backward`, and the gradient of the initial states."""
+    kept, v, initial = kept or _states_at_cuts(inputs, plan, prepared), inputs.v, inputs.initial
+    dat_cuts, dinitial = torch.empty_like(kept.at_cuts), None if initial is None else torch.empty_like(initial)
+    _across_cuts(inputs, plan, prepared, dout, dfinal, dat_cuts, kept.maps)
+    errors, dupdates = v.new_empty(2, *v.shape)
+    states, dstates = v.new_empty(2, len(plan.chunks), *kept.at_cuts.shape[1:])
+    forward_side = initial, kept.at_cuts, None, None, errors, states
+    _scan(inputs, plan, prepared, dout, forward_side, (dfinal, dat_cuts, dinitial, dupdates, dstates))
+    return Scanned(errors, dupdates, states, dstates), dinitial
 
 
 def backward(
@@ -91,21 +124,14 @@ def backward(
         dfinal: Laid out like `inputs.initial`, or None.
         into: Contiguous buffers for the gradients of `q`, `k`, `v`, `g` and `beta`, or None for any of them.
     """
-    q, _, v, _, _, initial, A_log, dt_bias = inputs
-    plan, (_, heads, width), values = rule.plan, q.shape, v.shape[2]
+    A_log, dt_bias, values = inputs.A_log, inputs.dt_bias, inputs.v.shape[2]
     prepared = _prepare(inputs, rule, kept)
-    kept = kept or _states_at_cuts(inputs, plan, prepared)
-    dat_cuts, dinitial = torch.empty_like(kept.at_cuts), None if initial is None else torch.empty_like(initial)
-    _across_cuts(inputs, plan, prepared, dout, dfinal, dat_cuts, kept.maps)
-    errors, dupdates = v.new_empty(2, *v.shape)
-    states, dstates = v.new_empty(2, len(plan.chunks), heads, values, width)
-    forward_side = initial, kept.at_cuts, None, None, errors, states
-    _scan(inputs, plan, prepared, dout, forward_side, (dfinal, dat_cuts, dinitial, dupdates, dstates))
+    scanned, dinitial = scan_backward(inputs, rule.plan, prepared, kept, dout, dfinal)
     vectors = prepared.vectors
     del prepared, kept
 
     gradients = [x.new_empty(x.shape) if given is None else given for x, given in zip(inputs[:5], into, strict=True)]
-    from_scans = dout, errors, dupdates, states, dstates
+    from_scans = dout, *scanned
     dgate = _input_gradients(inputs, rule, vectors, from_scans, gradients, 0)
     for first in range(_MOST_VALUES, values, _MOST_VALUES):
         terms = [x if index == 2 else torch.empty_like(x) for index, x in enumerate(gradients)]
@@ -135,15 +161,20 @@ def _input_gradients(
     return dgate
 
 
+def to_prepare(inputs: Inputs, plan: Plan, kept: Kept | None) -> Prepared:
+    """Empty tensors, but for those that are `kept`. There is a head for each value head."""
+    q, tiles, width = inputs.q, (len(plan.chunks), inputs.v.shape[1]), inputs.q.shape[2]
+    return Prepared(
+        q.new_empty(*tiles, 3, CHUNK_TOKENS, width),
+        kept.vectors if kept else q.new_empty(*tiles, width + 4 * CHUNK_TOKENS, dtype=torch.float32),
+        kept.pairs if kept else q.new_empty(*tiles, 2, CHUNK_TOKENS, CHUNK_TOKENS),
+    )
+
+
 def _prepare(inputs: Inputs, rule: Rule, kept: Kept | None) -> Prepared:
     q, k, _, g, beta, _, A_log, dt_bias = inputs
-    chunks, (_, heads, width) = len(rule.plan.chunks), q.shape
-    prepared = Prepared(
-        q.new_empty(chunks, heads, 3, CHUNK_TOKENS, width),
-        kept.vectors if kept else q.new_empty(chunks, heads, width + 4 * CHUNK_TOKENS, dtype=torch.float32),
-        kept.pairs if kept else q.new_empty(chunks, heads, 2, CHUNK_TOKENS, CHUNK_TOKENS),
-    )
-    kda_within_chunks[(chunks * heads,)](
+    (_, heads, width), prepared = q.shape, to_prepare(inputs, rule.plan, kept)
+    kda_within_chunks[(len(rule.plan.chunks) * heads,)](
         *(tiles_of(x.flatten(1), [CHUNK_TOKENS, BLOCK.value]) for x in (q, k, g)), beta, A_log, dt_bias, *prepared,
         rule.plan.chunks, rule.scale, rule.bound, heads, K=width, GATE=rule.gate, FIRST=not kept, **WITHIN,
     )  # fmt: skip
@@ -151,7 +182,7 @@ def _prepare(inputs: Inputs, rule: Rule, kept: Kept | None) -> Prepared:
 
 
 def _states_at_cuts(inputs: Inputs, plan: Plan, prepared: Prepared) -> Kept:
-    (_, heads, width), values = inputs.q.shape, inputs.v.shape[2]
+    (_, heads, values), width = inputs.v.shape, inputs.q.shape[2]
     at_cuts, maps = (prepared.vectors.new_empty(plan.cuts, heads, rows, width) for rows in (values, width))
     _across_cuts(inputs, plan, prepared, None, inputs.initial, at_cuts, maps)
     return Kept(prepared.vectors, prepared.pairs, at_cuts, maps)

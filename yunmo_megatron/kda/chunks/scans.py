@@ -38,8 +38,9 @@ def kda_scan(
     elif dout is not None:
         dstate = _entering(dfinal, dat_cuts, document, after, size, place)
         dstate = _backward(
-            dstate, dout, tokens, decayed, vectors, pairs, tile, heads, values, dupdates, dstates, at, K, V, STAGES
-        )
+            dstate, dout, tokens, decayed, vectors, pairs, tile, heads, values, dupdates, dstates, at, K, V, STAGES,
+            dfinal is not None,
+        )  # fmt: skip
         if dinitial is not None:
             tl.store(dinitial + document * size + place, dstate, before < 0)
 
@@ -76,7 +77,7 @@ def kda_scan_to_cuts(
     else:
         at = (start * heads + head) * V
         state = _backward(
-            state, dout, tokens, decayed, vectors, pairs, tile, heads, values, None, None, at, K, V, STAGES
+            state, dout, tokens, decayed, vectors, pairs, tile, heads, values, None, None, at, K, V, STAGES, False
         )
     tl.store(at_cuts + target * size + place, state, first < V)
 
@@ -158,11 +159,18 @@ def _forward(
 def _backward(
     dstate: tl.tensor, dout: tl.tensor, tokens: tl.tensor, decayed: tl.tensor, vectors: tl.tensor, pairs: tl.tensor,
     first_tile: tl.tensor, heads: tl.tensor, values: tl.tensor, dupdates: tl.tensor, dstates: tl.tensor, at: tl.tensor,
-    K: tl.constexpr, V: tl.constexpr, STAGES: tl.constexpr,
+    K: tl.constexpr, V: tl.constexpr, STAGES: tl.constexpr, UNROUNDED: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Writes the gradient of each token's update, and of the state after each chunk, unless these are None."""
+    """Writes the gradient of each token's update, and of the state after each chunk, unless these are None.
+
+    With `UNROUNDED` the last chunk also gets what bf16 rounds away from the `dstate` that comes in. In a short document
+    that gradient can be most of what reaches a token.
+    """
     rows, channels, count = tl.arange(0, CHUNK), tl.arange(0, K), tl.cdiv(tokens, CHUNK)
     wide, square = rows[:, None] * K + channels[None, :], rows[:, None] * CHUNK + rows[None, :]
+    if UNROUNDED:
+        to_end = tl.load(decayed + ((first_tile + (count - 1) * heads) * 3 + 2) * (CHUNK * K) + wide, count > 0, 0.0)
+        rest = tl.dot((dstate - dstate.to(tl.bfloat16).to(tl.float32)).to(tl.bfloat16), tl.trans(to_end))
     for from_end in tl.range(count, num_stages=STAGES):
         index = count - 1 - from_end
         tile, real = first_tile + index * heads, rows[None, :] < tokens - index * CHUNK
@@ -172,7 +180,9 @@ def _backward(
         dresult, rounded = tl.load(dout + offset + place, real, 0.0), dstate.to(tl.bfloat16)
         if dstates is not None:
             tl.store(dstates + tile * (V * K) + values[:, None] * K + channels[None, :], rounded)
-        dupdate = tl.dot(dresult, tl.load(pairs + 2 * tile * (CHUNK * CHUNK) + square))
+        dupdate = tl.dot(dresult, tl.load(pairs + 2 * tile * (CHUNK * CHUNK) + square), rest if UNROUNDED else None)
+        if UNROUNDED:
+            rest = tl.zeros_like(rest)
         dupdate = tl.dot(rounded, tl.trans(tl.load(own + 2 * CHUNK * K + wide)), dupdate)
         solved = tl.load(pairs + (2 * tile + 1) * (CHUNK * CHUNK) + square)
         dupdate = tl.dot((dupdate * -step).to(tl.bfloat16), solved, dupdate)
