@@ -103,21 +103,30 @@ def make_plan(
     has to import torch. `catalog` is by default that of the installed patches.
     """
     catalog = catalog or Catalog.installed()
-
-    def refusal(implied: Sequence[str]) -> ConfigError | None:
-        try:
-            _plan_with(implied, layers, lambda: "cuda", Plan.check, own_script, catalog)
-        except ConfigError as error:
-            return error
-        return None
-
     unmentioned = (patch for patch in catalog if all(patch.name not in layer.switches for layer in layers))
     implied = [
         patch.name for patch in unmentioned if patch.replaces_te and _spares_te(patch, layers) and not own_script
     ]
-    if implied and (reason := refusal(implied)) and not refusal([]):
-        plan = _plan_with([], layers, visible_device, check, own_script, catalog)
-        plan.notes.append(f"Transformer Engine's layers run in place of {', '.join(implied)}. {reason}")
+    can_run, refusal = False, None
+
+    def check_choice(plan: Plan) -> None:
+        """Whose layers run is decided for a GPU and the fewest ranks, so that every command decides alike."""
+        nonlocal can_run
+        if not can_run:
+            replace(plan, notes=[]).check()
+            can_run = True
+        check(plan)
+
+    for choice in (implied, []) if implied else ():
+        try:
+            plan = _plan_with(choice, layers, visible_device, check_choice, own_script, catalog)
+        except ConfigError as error:
+            if can_run:
+                raise
+            refusal = error
+            continue
+        if refusal:
+            plan.notes.append(f"Transformer Engine's layers run in place of {', '.join(implied)}. {refusal}")
         return plan
     return _plan_with(implied, layers, visible_device, check, own_script, catalog)
 
