@@ -51,9 +51,11 @@ def main(launch):
     def compile_only(self, *arguments, warmup, **options):
         with contextlib.redirect_stdout(io.StringIO()) as log:
             kernel = run(self, *arguments, warmup=True, **options)
-        facts = {"ptx": kernel.asm["ptx"], "shared": kernel.metadata.shared, "log": log.getvalue()}
-        facts["lost"] = lost_operands(disassemble(kernel.asm["cubin"]))
-        compiled.setdefault(kernel.hash, {"name": self.__name__, **facts})
+        if kernel.hash not in compiled:
+            facts = {"ptx": kernel.asm["ptx"], "shared": kernel.metadata.shared, "log": log.getvalue()}
+            multiplies = "wgmma.mma_async" in facts["ptx"]  # disassembling is slow, and only products lose operands
+            facts["lost"] = lost_operands(disassemble(kernel.asm["cubin"])) if multiplies else []
+            compiled[kernel.hash] = {"name": self.__name__, **facts}
         return kernel
 
     triton.JITFunction.run = compile_only

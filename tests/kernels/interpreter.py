@@ -37,3 +37,22 @@ def mend_the_interpreter():
     interpreter._convert_float, interpreter._patch_lang_tensor = convert, patch_tensor
     interpreter.InterpreterBuilder.create_dot = dot
     np.seterr(all="ignore")
+    # Outside its debug mode, it works out whether each integer operation overflows, and then ignores the answer.
+    interpreter.interpreter_builder.options = interpreter.InterpreterOptions(sanitize_overflow=False)
+    _patch_once_a_launch()
+
+
+def _patch_once_a_launch():
+    """It patches all of `triton.language` anew at each call of one jitted function by another: most of its time."""
+    patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, {}
+
+    def patch_once(function):
+        if function.__module__ not in patched:
+            patched[function.__module__] = patch(function)
+        return patched[function.__module__]
+
+    def launch_afresh(*args, **kwargs):
+        patched.clear()
+        return launch(*args, **kwargs)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
