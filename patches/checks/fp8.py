@@ -41,6 +41,8 @@ def fp8_problems(run: Run, options: Options) -> Iterator[str]:
         yield "PyTorch's products with block scales take only E4M3. Use --fp8-format e4m3, or --fp8-recipe tensorwise."
     if options["output_layer"] and "fused-loss" not in run.patches:
         yield "fp8.output_layer works through the patch 'fused-loss', which is off. Switch that on, or drop the option."
+    if options["output_layer"] and run.flags.get("output-logit-dtype") not in (None, run.precision.dtype):
+        yield "fp8.output_layer gives logits in the model's precision. Drop --output-logit-dtype, or drop the option."
     ends = args.num_layers_at_start_in_bf16, args.num_layers_at_end_in_bf16
     layers = len(run.geometry.layers) // run.geometry.symbols_per_layer
     if args.first_last_layers_bf16 and (min(ends) < 0 or sum(ends) >= layers):
@@ -54,6 +56,8 @@ def fp8_notes(run: Run, options: Options) -> Iterator[str]:
     """For the start-up table: the flags that are accepted, and not followed to the letter."""
     if options["recipe"] == "delayed":
         yield "delayed runs as tensorwise, which takes one pass too and cannot overflow"
+    if options["recipe"] == "blockwise" and options["fast_input_gradients"]:
+        yield "no effect (block scales sum in fp32): fast_input_gradients"
     unpaired = () if run.args.first_last_layers_bf16 else _ENDS
     for flags, reason in (
         (_HISTORY, "no scale comes from a history"),

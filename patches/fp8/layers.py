@@ -24,10 +24,12 @@ changes.after(f"{DATA_PARALLEL}.__init__", proof=False)(skip_idle_gradient_hooks
 
 @changes.before(VALIDATE_ARGS, "args", proof=False)
 def take_over_flags(arguments: dict[str, Any], settings: Settings) -> None:
-    """With these set, Megatron would call Transformer Engine."""
+    """With these set, Megatron would call Transformer Engine, or route more tokens to fill its experts' blocks."""
     from yunmo_patches.mcore.fp8.layers import quantizer_of
 
-    arguments["args"].fp8, arguments["args"].fp8_output_proj = None, False
+    args = arguments["args"]
+    args.fp8 = None
+    args.fp8_output_proj = args.moe_router_padding_for_quantization = args.moe_router_padding_for_fp8 = False
     quantizer_of(settings)  # it refuses a card without FP8
     for note in fp8_notes(settings.run, settings.options) if settings.run else ():
         settings.note(note)

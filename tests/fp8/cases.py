@@ -114,7 +114,7 @@ def operation(name, scale=1):
         return lambda quantizer, x, weight: linear_cross_entropy(
             x, weight, labels.to(x.device), chunk_tokens=48 * scale, products=Fp8OutputProducts(quantizer)
         ), [torch.randn(tokens, hidden), *_weights((width + 3, hidden))]
-    counts = torch.tensor([0, 131 * scale, 5, 0])
+    counts = torch.tensor([0, 0] if name == "idle experts" else [0, 131 * scale, 5, 0])
 
     def experts(quantizer, x, factors, *weights):
         on = x.device if name == "experts, counted on the device" else "cpu"

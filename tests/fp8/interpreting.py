@@ -10,6 +10,7 @@ from yunmo_megatron.fp8 import gpu, quantize_kernels
 def main():
     mend_the_interpreter()
     torch.manual_seed(0)
+    torch.use_deterministic_algorithms(True)  # new tensors then hold NaN, which shows wherever a kernel leaves a gap
     quantize_kernels._to_fp8 = lambda x, dtype: x.to(dtype)  # the interpreter runs no assembly
     gpu._multiprocessors = lambda device: 3
     gpu._SPAN, gpu._SECOND_PASS_PROGRAMS = 1, 3  # so that every loop goes round more than once
@@ -19,7 +20,7 @@ def main():
     cases.check_non_finite_values_survive(gpu)
     cases.check_operation("block", "tensorwise", 2e-3)
     for recipe in cases.RECIPES:
-        for name in ("linear", "experts"):
+        for name in ("linear", "experts", "idle experts"):
             cases.check_operation(name, recipe, 2e-3)
 
 

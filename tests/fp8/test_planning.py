@@ -1,6 +1,7 @@
 """What `plan` makes of the patch and of Megatron's FP8 flags."""
 
 import shlex
+from unittest import mock
 
 import pytest
 import torch
@@ -8,14 +9,24 @@ import torch
 from yunmo_megatron import ConfigError, fp8
 from yunmo_megatron.cli.parser import parse_command_line
 from yunmo_megatron.cli.training import recipe_layers
+from yunmo_megatron.planning import plan as planning
 from yunmo_megatron.planning.footprint import estimate
 from yunmo_megatron.planning.plan import make_plan
 from yunmo_megatron.planning.stage import stages_of
+from yunmo_patches.checks.fp8 import fp8_notes
 
 
-def planned(flags, checked=True):
+def planned(flags, world=None):
     layers = recipe_layers(parse_command_line(["plan", "--recipe", "dense-1b", *shlex.split(flags)]))
-    return make_plan(layers, lambda: "cuda", lambda plan: checked and plan.check())
+    return make_plan(layers, lambda: "cuda", lambda plan: plan.check(world))
+
+
+@pytest.fixture
+def with_te(monkeypatch, tmp_path):
+    """Planning only looks whether Transformer Engine is there."""
+    (tmp_path / "transformer_engine").mkdir()
+    (tmp_path / "transformer_engine/__init__.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
 
 
 def test_the_patch_takes_megatrons_flags_and_keeps_our_layers():
@@ -43,15 +54,26 @@ def test_the_patch_takes_megatrons_flags_and_keeps_our_layers():
         ("--fp8-recipe blockwise", False, True),
     ],
 )
-def test_whose_fp8_the_bare_flag_asks_for(monkeypatch, tmp_path, flags, ours, explained):
-    """Planning only looks whether Transformer Engine is there."""
-    (tmp_path / "transformer_engine").mkdir()
-    (tmp_path / "transformer_engine/__init__.py").touch()
-    monkeypatch.syspath_prepend(tmp_path)
-    plan = planned(f"--fp8-format hybrid {flags}")
+def test_whose_fp8_the_bare_flag_asks_for(with_te, flags, ours, explained):
+    with mock.patch.object(planning, "_plan_with", wraps=planning._plan_with) as builds:
+        plan = planned(f"--fp8-format hybrid {flags}")
+    assert builds.call_count == 1 + explained
     assert ("fp8" in plan.describe().patches, plan.describe().backend.uses_te) == (ours, not ours)
     assert any("in place of fp8" in note for note in plan.notes) == explained
     assert "fp8" not in planned("").selection
+
+
+@pytest.mark.parametrize(
+    ("flags", "world", "words"),
+    [
+        ("", 3, "there are 3"),
+        ("--fp8-recipe mxfp8", 3, "there are 3"),
+        ("--fp8-recipe mxfp8 --num-query-groups 5", 2, "not 'mxfp8'"),
+    ],
+)
+def test_the_bare_flag_reports_the_faults_of_the_layers_that_would_run(with_te, flags, world, words):
+    with pytest.raises(ConfigError, match=words):
+        planned(f"--fp8-format hybrid --tensor-model-parallel-size 2 {flags}", world)
 
 
 @pytest.mark.parametrize(
@@ -65,12 +87,19 @@ def test_whose_fp8_the_bare_flag_asks_for(monkeypatch, tmp_path, flags, ours, ex
         ("--use-torch-fsdp2", "whole weights in FP8"),
         ("--cuda-graph-impl local", "whole weights in FP8"),
         ("--fp8-output-proj --no-patch fused-loss", "'fused-loss', which is off"),
+        ("--fp8-output-proj --output-logit-dtype fp32", "Drop --output-logit-dtype"),
         ("--first-last-layers-bf16 --num-layers-at-end-in-bf16 15", "leave one of the 16"),
     ],
 )
 def test_refusals(flags, words):
     with pytest.raises(ConfigError, match=words):
         planned(f"--patch fp8 {flags}")
+
+
+def test_an_option_without_effect_is_noted():
+    for recipe, noted in (("tensorwise", False), ("blockwise", True)):
+        run = planned(f"--patch fp8 --fp8-recipe {recipe} --set fp8.fast_input_gradients=true").describe()
+        assert any("fast_input_gradients" in note for note in fp8_notes(run, run.patches["fp8"])) == noted
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """The library on a CPU, against the definition of FP8 in `oracle`."""
 
+import weakref
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -140,6 +142,37 @@ def test_weights_are_quantized_once_only_while_they_are_promised_to_be_constant(
     assert torch.equal(fp8.linear(x, weight, quantizer)[0], 4 * before)
 
 
+def test_the_cache_follows_a_weight_that_a_hook_changes_or_an_adapter_computes():
+    quantizer, x, weight = fp8.Quantizer(), torch.randn(4, 8), torch.randn(8, 8)
+    with quantizer.constant_weights():
+        (before,) = fp8.linear(x, weight, quantizer)
+        assert torch.equal(fp8.linear(x, weight.mul_(4), quantizer)[0], 4 * before)
+        for factor in (2, 4, 8):  # each is likely to get the address of the one before
+            assert torch.equal(fp8.linear(x, factor * weight, quantizer)[0], 4 * factor * before)
+        kept, passing = weakref.ref(quantizer.weights([weight.detach()], 1).plain.data), 2 * weight
+        dropped = weakref.ref(quantizer.weights([passing], 1).plain.data)
+        del passing
+        assert kept() is not None and dropped() is None
+    assert kept() is None
+
+
+def test_two_sets_of_experts_that_begin_alike_keep_their_own_weights():
+    quantizer, x, counts = fp8.Quantizer(), torch.randn(4, 8), torch.tensor([2, 2])
+    firsts, seconds = list(torch.randn(3, 16, 8)), list(torch.randn(3, 8, 8))
+    with quantizer.constant_weights():
+        fp8.swiglu_experts(x, firsts[:2], seconds[:2], counts, quantizer)
+        cached = fp8.swiglu_experts(x, firsts[::2], seconds[::2], counts, quantizer)
+    assert torch.equal(cached, fp8.swiglu_experts(x, firsts[::2], seconds[::2], counts, quantizer))
+
+
+def test_training_can_follow_an_evaluation_in_inference_mode():
+    block, inputs = cases.operation("block")
+    used = fp8.Quantizer()
+    with torch.inference_mode():
+        expected = block(used, *inputs)
+    assert torch.equal(block(used, *inputs), expected) and used.take_statistics(CPU)["underflow"] < 0.01
+
+
 def test_statistics():
     quantizer, weight = fp8.Quantizer(), torch.ones(2, 4)
     fp8.linear(torch.ones(2, 4), weight, quantizer)
@@ -181,6 +214,11 @@ def test_sequence_parallel_ranks_gather_fp8_and_match_one_rank(recipe, tokens):
     assert on_ranks(_across_ranks, 2, recipe, tokens)[0] == {"long int", *["float"] * (recipe == "blockwise")}
 
 
+def experts_of(shape, widths, counts, quantizer):
+    firsts, seconds = [torch.ones(2 * width, 3) for width in widths], [torch.ones(3, width) for width in widths]
+    return fp8.swiglu_experts(torch.ones(shape), firsts, seconds, torch.tensor(counts), quantizer)
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
@@ -188,7 +226,10 @@ def test_sequence_parallel_ranks_gather_fp8_and_match_one_rank(recipe, tokens):
         (lambda q: fp8.Quantizer("blockwise", "e5m2"), "gradients must be e4m3"),
         (lambda q: fp8.linear(torch.ones(2, 3), torch.ones(4, 5), q), "cannot multiply"),
         (lambda q: fp8.swiglu_block(torch.ones(2, 3), torch.ones(4, 3), torch.ones(3, 4), q), "2 \\* width"),
-        (lambda q: fp8.swiglu_experts(torch.ones(2, 3), [None], [None], torch.tensor([3]), q), "do not go with"),
+        (lambda q: experts_of((2, 3), [4], [3], q), "do not go with"),
+        (lambda q: experts_of((2, 3), [4, 4], [3, -1], q), "do not go with"),
+        (lambda q: experts_of((2, 3), [4, 8], [1, 1], q), "one shape"),
+        (lambda q: experts_of((2, 5, 3), [4], [2], q), "tokens, hidden"),
     ],
 )
 def test_bad_input_is_refused(call, message):

@@ -25,6 +25,7 @@ SP = f"{TP} 2 --sequence-parallel"
 BLOCKS = "--fp8-recipe blockwise"
 SEGMENTS = "--set engine.recurrent_segment_tokens=64"
 CHUNKS = "--set engine.feed_forward_chunk_tokens=40"
+PADDED = "--moe-token-dispatcher-type alltoall --moe-router-padding-for-quantization --moe-router-padding-for-fp8"
 LARGE = "linear_qkv", "linear_proj", "linear_fc1", "linear_fc2", "in_proj", "out_proj"
 LARGE += "linear_q_proj", "linear_kv_down_proj", "linear_kv_up_proj"
 
@@ -38,7 +39,7 @@ def unrounded():
     [
         (MOE, 2, f"{SP} {BLOCKS} --fp8-output-proj"),
         (MOE, 2, f"{SP} {SEGMENTS} {EP} 2 --expert-tensor-parallel-size 1 --no-patch activation-checkpointing"),
-        (MOE, 2, f"{CP} 2 {EP} 2 --patch ulysses --set ulysses.kda_mode=chunkwise"),
+        (MOE, 2, f"{CP} 2 {EP} 2 --patch ulysses --set ulysses.kda_mode=chunkwise {PADDED}"),
         (MOE, 2, f"{PP} 2 {CHUNKS} --set engine.feed_forward_serial_backward=true {SEGMENTS}"),
         (MOE, 2, f"{CHUNKS} --overlap-grad-reduce --moe-shared-expert-overlap --moe-token-dispatcher-type alltoall"),
         (DENSE, 2, f"{SP} --fp8-output-proj --set fused-loss.chunk_tokens=50"),

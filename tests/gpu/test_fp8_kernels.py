@@ -1,10 +1,14 @@
 """FP8's kernels and cuBLAS's products against the reference, in this process."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 
 from tests.compare import assert_close
 from tests.fp8 import cases
+from tests.gpu.test_kda_kernels import BUSY
 from yunmo_megatron import fp8
 from yunmo_megatron.fp8 import cublas, gpu, reference
 from yunmo_megatron.fp8.operands import E4M3
@@ -90,7 +94,9 @@ def test_cublaslt_adds_a_weights_gradient_in_place(gradients):
 
 
 @recipes
-@pytest.mark.parametrize("name", ["linear", "block", "experts", "experts, counted on the device", "output layer"])
+@pytest.mark.parametrize(
+    "name", ["linear", "block", "experts", "idle experts", "experts, counted on the device", "output layer"]
+)
 def test_operations_and_their_gradients(name, recipe):
     cases.check_operation(name, recipe, 4e-2, CUDA, torch.bfloat16, scale=2)
 
@@ -112,3 +118,25 @@ def test_results_repeat_whatever_came_before_and_nan_comes_through(name, recipe)
     assert out.isnan().any() and sum(bool(gradient.isnan().any()) for gradient in gradients) >= 2
     for _ in range(2):  # with wrong guesses, and then with right ones
         assert_close(run(x), first, 0)
+
+
+@recipes
+def test_experts_repeat_under_a_collapsed_router_beside_another_process(recipe):
+    """Kimi-Linear's widths. Most experts get all tokens or next to none, and the card interrupts the kernels."""
+    quantizer, counts = fp8.Quantizer(recipe), torch.tensor([0, 32_768, 1, 0, 20_000, 2, 4097, 129, 8539, 0])
+    x, dout, factors = random(65_536, 2304), random(65_536, 2304), torch.rand(65_536, device=CUDA)
+    firsts, seconds = ([random(*shape) / 50 for _ in counts] for shape in ((2048, 2304), (2304, 1024)))
+    leaves = [tensor.requires_grad_() for tensor in (x, factors, *firsts, *seconds)]
+
+    def run(size):
+        out = fp8.swiglu_experts(x, firsts, seconds, counts, quantizer, factors=factors)
+        return [out, *(gradient / size for gradient in torch.autograd.grad(out, leaves, size * dout))]
+
+    expected = run(1)
+    with subprocess.Popen([sys.executable, "-c", BUSY], stdout=subprocess.PIPE) as rival:
+        try:
+            assert rival.stdout.readline()
+            for size in (1, 1, 256, 256) * 25:  # every other guess of the gradients' scales is wrong
+                assert all(map(torch.equal, run(size), expected))
+        finally:
+            rival.kill()

@@ -1,9 +1,10 @@
 """An FP8 recipe, and all that is kept between calls: this step's weights, guesses of scales, and statistics."""
 
+import weakref
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from types import ModuleType
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -41,6 +42,14 @@ def operations_for(tensor: Tensor) -> ModuleType:
     return gpu
 
 
+class _Cached(NamedTuple):
+    quantized: Quantized
+    versions: list[int]
+    """PyTorch's counts of the weights' changes in place."""
+    watches: Sequence[object]
+    """Weak references that drop this entry when a weight's memory is freed, before another can get its address."""
+
+
 class Quantizer:
     """Quantizes the operands of a model's products. One serves any number of layers.
 
@@ -70,34 +79,40 @@ class Quantizer:
         self.recipe, self.fast_input_gradients, self.add_in_product = recipe, fast_input_gradients, add_in_product
         self.format = operands.E4M3
         self.gradient_format = operands.E5M2 if (gradients or allowed[0]) == "e5m2" else operands.E4M3
-        self._weights: dict[Hashable, tuple[Quantized, Sequence[Tensor]]] | None = None
+        self._weights: dict[Hashable, _Cached] | None = None
         self._guesses: dict[Hashable, Tensor] = {}
         self._tallies: dict[torch.device, Tensor] = {}
         self._tensors = 0
 
     @contextmanager
     def constant_weights(self) -> Iterator[None]:
-        """A promise that no weight changes after its first use inside, so that each is quantized only once.
+        """A promise that no weight changes unseen after its first use inside, so that each is quantized only once.
 
-        Outside, a weight is quantized at every use: an optimizer may change it in ways that nothing can detect.
+        A change in place is seen, unless it goes through `.data` or another tensor on the same memory, as an
+        optimizer's may. Outside, a weight is therefore quantized at every use.
         """
         outer, self._weights = self._weights, {}
         try:
             yield
         finally:
+            self._weights.clear()  # its entries refer back to it
             self._weights = outer
 
     def weights(self, weights: Sequence[Tensor], parts: int) -> Quantized:
         """Equally shaped weights, one below the other. Each of the `parts` of each is padded to whole blocks."""
-        first = weights[0]
-        key = first.data_ptr(), first.shape, first.stride(), len(weights), parts  # the same for a weight's aliases
-        if self._weights is not None and key in self._weights:
-            return self._weights[key][0]
+        first, cache = weights[0], self._weights
+        key = *map(Tensor.data_ptr, weights), first.shape, first.stride(), parts  # the same for a weight's aliases
+        versions = [0 if weight.is_inference() else weight._version for weight in weights]
+        if cache and (cached := cache.get(key)) and cached.versions == versions:
+            return cached.quantized
+        if other := next((weight.shape for weight in weights if weight.shape != first.shape), None):
+            raise ValueError(f"experts' weights must have one shape, got {tuple(first.shape)} and {tuple(other)}")
         matrix = first if len(weights) == 1 else torch.cat(list(weights))
         rows = Rows.equal(len(weights) * parts, len(first) // parts, first.device)
         quantized = self.quantize(Matrices([matrix]), rows, first, "weight", self.format)
-        if self._weights is not None:
-            self._weights[key] = quantized, weights  # while they live, no other tensor can get their address
+        if cache is not None:  # an adapter may compute a new weight for each call, and those must not pile up
+            watches = [weakref.ref(weight.untyped_storage(), lambda _: cache.pop(key, None)) for weight in weights]
+            cache[key] = _Cached(quantized, versions, watches)
         return quantized
 
     def quantize(
@@ -115,7 +130,7 @@ class Quantizer:
         """One operand of the products with `weight`. Its `role` and the weight say whose last scale is the guess."""
         device, site = weight.device, (weight.device, weight.data_ptr(), role)
         if site not in self._guesses:
-            self._guesses[site] = torch.zeros(1, dtype=torch.int32, device=device)
+            self._guesses[site] = _counters(1, torch.int32, device)
         block: Granularity = "square" if role == "weight" else "vector"
         self._tensors += 1
         request = Request(
@@ -149,5 +164,11 @@ class Quantizer:
 
     def _tally(self, device: torch.device) -> Tensor:
         if device not in self._tallies:
-            self._tallies[device] = torch.zeros(4, dtype=torch.int64, device=device)
+            self._tallies[device] = _counters(4, torch.int64, device)
         return self._tallies[device]
+
+
+def _counters(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Zeros that training can still change in place if an evaluation in inference mode made them."""
+    with torch.inference_mode(False):
+        return torch.zeros(size, dtype=dtype, device=device)

@@ -59,10 +59,14 @@ def swiglu_experts(
         x: `[tokens, hidden]`, sorted by expert.
         gates_and_ups: Each expert's first weight.
         downs: Each expert's second weight.
-        counts: `[experts]`: the tokens of each, which may be none. On the host or on the device.
+        counts: `[experts]`: the tokens of each, which may be none. On the host, or on the device, where nothing
+            checks that they add up to the rows of `x`.
         notify: As for `grouped_linear`.
     """
-    if not len(counts) == len(gates_and_ups) == len(downs) or not (counts.is_cuda or int(counts.sum()) == len(x)):
+    if x.dim() != 2:
+        raise ValueError(f"expected the experts' input as [tokens, hidden], got {tuple(x.shape)}")
+    adds_up = counts.is_cuda or (sum(sizes := counts.tolist()) == len(x) and min(sizes, default=-1) >= 0)
+    if not (len(counts) == len(gates_and_ups) == len(downs) and adds_up):
         raise ValueError(f"{len(downs)} experts and {len(x)} tokens do not go with the counts {counts.tolist()}")
     rows, weights = Rows.counted(counts, len(x), x.device), (*gates_and_ups, *downs)
     _check_shapes(x, gates_and_ups[0], downs[0], factors, rows)
