@@ -1,5 +1,6 @@
 """`muonclip_for_model` under FSDP2, HSDP, tensor parallelism and DDP, against the formula and against one rank."""
 
+import contextlib
 import warnings
 
 import accelerate
@@ -112,6 +113,33 @@ def test_hsdp_and_tensor_parallelism_clip_and_step_as_one_rank():
     on_ranks(check_two_dimensional_meshes, 4)
 
 
+def check_gradients_that_differ_among_ranks():
+    """Those of a weight outside DDP, and all under `no_sync`."""
+    model, outside = build("llama"), torch.zeros(8, 8, requires_grad=True)
+    optimizer = muonclip_for_model(model, lr=1.0, weight_decay=0.0, momentum=0.0, qk_clip_enabled=False)
+    optimizer.add_param_group({"params": [outside]})
+    wrapper = torch.nn.parallel.DistributedDataParallel(model)
+    torch.manual_seed(dist.get_rank())
+    for context in (contextlib.nullcontext, wrapper.no_sync):
+        with context():
+            backward(wrapper, 0, dist.get_rank(), 2)
+        outside.grad, weights = torch.randn(8, 8), [outside, model.model.layers[0].mlp.up_proj.weight]
+        expected = [own.detach() - oracles.muon_update(own.grad) for own in weights]
+        optimizer.step()
+        assert_close(weights, expected, 1e-4)
+
+
+def check_pipeline_stages():
+    """The second stage has small logits in a layer of the same name, or no attention."""
+    for layers in (1, 0):
+        model = build("llama", num_hidden_layers=2, initializer_range=0.02 if dist.get_rank() else 0.3)
+        model.model.layers = model.model.layers[1 : 1 + layers] if dist.get_rank() else model.model.layers[:1]
+        optimizer = muonclip_for_model(model, lr=0.0, qk_clip_tau=2.0)
+        backward(model, 0)
+        optimizer.step()
+        assert optimizer.clipper.clipped_heads == (0 if dist.get_rank() else 4) and optimizer.clipper.max_logit > 2
+
+
 def check_ddp():
     model = build("mixtral")
     optimizer = muonclip_for_model(model, **CLIPPING)
@@ -119,6 +147,8 @@ def check_ddp():
         weights = train(torch.nn.parallel.DistributedDataParallel(model), optimizer, range(3), dist.get_rank(), 2)
     assert optimizer.replicas is dist.group.WORLD and seen.count("broadcast_") >= 2 * 3
     assert_close(weights, on_one_rank("mixtral", range(3)), 5e-4)
+    check_gradients_that_differ_among_ranks()
+    check_pipeline_stages()
     return {name: own.tolist() for name, own in weights.items()}
 
 

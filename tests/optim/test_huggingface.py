@@ -87,6 +87,13 @@ def test_evaluation_and_other_models_do_not_feed_the_clip():
     assert model.model.layers[0].self_attn.config is model.config
 
 
+def test_an_optimizer_says_so_when_a_later_one_has_taken_over_the_tracking():
+    model = models.build("llama")
+    first, _ = muonclip_for_model(model), muonclip_for_model(model)
+    with pytest.warns(UserWarning, match="another optimizer"):
+        first.step()
+
+
 def test_the_masks_of_flash_attention_are_read_from_its_arguments():
     q, k = torch.randn(1, 4, 12, 8), torch.randn(1, 2, 12, 8)
 
@@ -112,6 +119,17 @@ def test_the_clip_brings_each_familys_logits_to_tau(kind):
         optimizer.step()
         largest.append(float(optimizer.clipper.max_logit))
     assert largest[0] > 4 and largest[1] == pytest.approx(2.0, rel=1e-4)
+
+
+def test_a_weight_that_layers_share_is_scaled_once():
+    model, tau = models.build("llama", num_hidden_layers=3), 2.0
+    for layer in model.model.layers:
+        layer.self_attn.q_proj.weight = model.model.layers[0].self_attn.q_proj.weight
+    optimizer = muonclip_for_model(model, lr=0.0, qk_clip_tau=tau)
+    before = (weight := model.model.layers[0].self_attn.q_proj.weight).detach().clone()
+    models.backward(model, 0)
+    optimizer.step()
+    assert (weight / before).min().item() == pytest.approx(tau / optimizer.clipper.max_logit.item(), rel=1e-5)
 
 
 def normalize_unseen(model):

@@ -12,7 +12,7 @@ from torch import nn
 from tests import oracles
 from tests.compare import assert_close
 from tests.optim.models import QWEN_EXPERTS, SHARED, SIZES, backward, build, whole
-from yunmo_megatron.optim import Matrices, Section, families, muonclip_for_model, register_weight
+from yunmo_megatron.optim import Matrices, MuonClip, Section, families, muonclip_for_model, register_weight
 from yunmo_megatron.optim.matrices import pieces
 
 
@@ -115,10 +115,83 @@ def test_a_state_reloads_bit_for_bit_and_not_into_another_model():
         reloaded.load_state_dict(state | {"version": 3})
 
 
-def test_weights_replaced_after_the_optimizer_was_built_are_an_error():
+@pytest.mark.parametrize("part", ["", "model.layers.0.mlp"])
+def test_weights_replaced_after_the_optimizer_was_built_are_an_error(part):
     model = build("llama")
-    optimizer = muonclip_for_model(model)
-    model.load_state_dict(copy.deepcopy(model.state_dict()), assign=True)
+    optimizer, module = muonclip_for_model(model), model.get_submodule(part)
     backward(model, 0)
-    with pytest.raises(RuntimeError, match="after fully_shard"):
+    optimizer.step()
+    module.load_state_dict(copy.deepcopy(module.state_dict()), assign=True)
+    backward(model, 1)
+    with pytest.raises(RuntimeError, match=f"{part}.*after fully_shard"):
         optimizer.step()
+
+
+def test_weights_flattened_after_the_optimizer_was_built_do_not_fall_to_adamw():
+    model = build("llama")
+    optimizer, weight = muonclip_for_model(model), model.model.layers[0].mlp.up_proj.weight
+    weight.data = weight.data.flatten()
+    with pytest.raises(ValueError, match=r"up_proj.*use FSDP2"):
+        optimizer.step()
+
+
+def test_unfrozen_weights_are_named_and_then_step_as_if_they_had_never_been_frozen():
+    model, twin, resumed = (build("phi3") for _ in range(3))
+    for own in (model, resumed):
+        own.model.requires_grad_(False)
+    optimizers = [muonclip_for_model(own, lr=0.0, weight_decay=0.0) for own in (model, twin, resumed)]
+    backward(model.requires_grad_(), 0)
+    model.lm_head.zero_grad()
+    with pytest.warns(UserWarning, match=r"embed_tokens.*add_param_group"):
+        optimizers[0].step()
+    for own, optimizer in ((model, optimizers[0]), (resumed.requires_grad_(), optimizers[2])):
+        optimizer.add_param_group({"params": own.model.parameters()})
+    for own, optimizer in ((model, optimizers[0]), (twin, optimizers[1])):
+        for group in optimizer.param_groups:
+            group["lr"] = 0.01
+        backward(own, 0)
+        optimizer.step()
+    assert_close(whole(model.named_parameters()), whole(twin.named_parameters()), 1e-6)
+    optimizers[2].load_state_dict(optimizers[0].state_dict())
+    torch.testing.assert_close(*(optimizers[index].state_dict()["state"] for index in (0, 2)), rtol=0, atol=0)
+
+
+def test_dbrx_has_all_experts_in_one_matrix():
+    experts = {"ffn_hidden_size": 32, "moe_num_experts": 4}
+    config = transformers.DbrxConfig(d_model=32, n_heads=4, n_layers=1, vocab_size=64, ffn_config=experts)
+    mlp = transformers.models.dbrx.modeling_dbrx.DbrxExpertGLU(config.ffn_config)
+    for weight in mlp.parameters():
+        update, _ = first_update(mlp, nn.init.zeros_(weight))
+        assert_close(update.chunk(4), [oracles.muon_update(own) for own in weight.grad.chunk(4)], 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("shapes", "unplaced"),
+    [({"w1": (4 * 6, 8)}, "w1"), ({"o": (8, 2, 4)}, "o"), ({"up_proj": (4, 8, 12), "down_proj": (4, 6, 8)}, "up_proj")],
+)
+def test_a_familiar_name_on_a_weight_that_may_be_fused_is_not_guessed(shapes, unplaced):
+    experts = nn.ParameterDict({name: torch.zeros(shape) for name, shape in shapes.items()})
+    with pytest.warns(UserWarning, match=f"cannot place {unplaced}: .* may hold"):
+        muonclip_for_model(experts, qk_clip_enabled=False)
+
+
+def test_the_heads_of_an_attention_module_are_no_output_heads():
+    attention = type("Attention", (nn.ModuleDict,), {})({"q_head": nn.Linear(8, 8, bias=False)})
+    with pytest.warns(UserWarning, match="cannot place q_head.*Using Muon"):
+        muonclip_for_model(attention, qk_clip_enabled=False)
+
+
+@pytest.mark.parametrize(("dtype", "beta"), [(torch.float16, 0.95), (torch.bfloat16, 0.999)])
+def test_adamws_second_moment_of_a_16_bit_weight_neither_vanishes_nor_sticks(dtype, beta):
+    weight, twin = torch.zeros(64, dtype=dtype, requires_grad=True), torch.zeros(64, dtype=torch.float64)
+    optimizer = MuonClip([weight], lr=1e-3, adamw_betas=(0.9, beta))
+    adamw = torch.optim.AdamW([twin], 1e-3, (0.9, beta), weight_decay=0.1)
+    for step in range(200):
+        weight.grad = (torch.randn(64) * 1e-4 * (step % 20 == 0)).to(dtype)
+        twin.grad = weight.grad.double()
+        optimizer.step()
+        adamw.step()
+        if step == 100:
+            optimizer.load_state_dict(optimizer.state_dict())
+    assert_close(optimizer.state[weight]["exp_avg_sq"], adamw.state[twin]["exp_avg_sq"], 1e-4)
+    assert_close(weight, twin, 0.1)

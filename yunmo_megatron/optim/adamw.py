@@ -21,6 +21,8 @@ def adamw_step(params: Sequence[Tensor], states: Sequence[dict[str, Tensor]], gr
         if "step" not in state:
             state.update({name: torch.zeros_like(param) for name in ("exp_avg", "exp_avg_sq")}, step=torch.zeros(()))
         state["step"] = state["step"].to(param.device)
+        if "compensation" in state:  # fp16 would round small squares to zero, and bf16 would round their decay away
+            state["exp_avg_sq"] = state["exp_avg_sq"].float()
         tensors = local(param), local_gradient(param), local(state["exp_avg"]), local(state["exp_avg_sq"])
         if tensors[0].numel() == 0:
             state["step"] += 1

@@ -1,6 +1,6 @@
 """The rows that QK-Clip would scale in one attention module of a transformers model, by the table of families."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple, cast
 
 import torch
@@ -26,12 +26,26 @@ class Target(NamedTuple):
     def param(self) -> Tensor:
         return getattr(self.linear, self.attribute)
 
-    def scale(self, gamma: Tensor) -> None:
-        """Scale this rank's shard in place, given each head's `gamma`, unless the weight is frozen."""
-        if self.param.requires_grad:
-            shard, held = local(self.param).data, as_tensor(local_indices(self.param, self.dim))
-            rows = ClipRows(self.rows.heads[held].to(shard.device), self.rows.powers[held].to(shard.device))
-            rows.apply(shard.transpose(0, self.dim), gamma.to(shard.device))
+    def factors(self, gamma: Tensor) -> Tensor:
+        """What multiplies this rank's shard, given each head's `gamma`. It broadcasts to the shard's shape."""
+        shard, held = local(self.param), as_tensor(local_indices(self.param, self.dim))
+        rows = ClipRows(self.rows.heads[held].to(shard.device), self.rows.powers[held].to(shard.device))
+        return rows.factors(gamma.to(shard.device)).view(len(held), *[1] * (shard.dim() - 1 - self.dim))
+
+
+def scale(targets: Iterable[tuple[Target, Tensor]]) -> list[Tensor]:
+    """Scale each target's shard in place by its heads' gamma, and return the weights that are not frozen.
+
+    A weight that several layers share is scaled once, by the smallest of their factors.
+    """
+    factors: dict[Tensor, Tensor] = {}
+    for target, gamma in targets:
+        if target.param.requires_grad:
+            own = target.factors(gamma)
+            factors[target.param] = own.minimum(factors.get(target.param, own))
+    for param, factor in factors.items():
+        local(param).data.mul_(factor)
+    return list(factors)
 
 
 class ClipTargets:

@@ -49,7 +49,7 @@ def decide(model: nn.Module) -> dict[Tensor, Decision]:
     decisions: dict[Tensor, Decision] = {}
     for path, module in model.named_modules():
         for attribute, param in module.named_parameters(recurse=False):
-            name = ".".join(part for part in (*path.split("."), attribute) if part and part not in _WRAPPED)
+            name = plain_name(f"{path}.{attribute}")
             if param in decisions:
                 continue
             if param in adamw and param.dim() > 1:
@@ -57,6 +57,11 @@ def decide(model: nn.Module) -> dict[Tensor, Decision]:
             else:
                 decisions[param] = _from_the_table(model, path, attribute, Decision(name, tuple(param.shape), None))
     return decisions
+
+
+def plain_name(name: str) -> str:
+    """A weight's name without the parts that wrappers add, as for activation checkpointing or `torch.compile`."""
+    return ".".join(part for part in name.split(".") if part and part not in _WRAPPED)
 
 
 def _from_the_table(model: nn.Module, path: str, attribute: str, blank: Decision) -> Decision:
@@ -74,6 +79,8 @@ def _from_the_table(model: nn.Module, path: str, attribute: str, blank: Decision
         matrices = rule.describe(owner, shape)
         if matrices is None:
             return blank._replace(why="by the table")
+        if rule.classes == ("*",) and rule.built_in and attribute != "weight" and len(shape) == 2:
+            raise ValueError("it belongs to no linear layer, so it may hold several matrices, such as all experts'")
         matrices.check(shape)
     except (ValueError, AttributeError) as error:  # another version of a module may lack an attribute
         whole = Matrices(transposed=transposed) if linear else None
@@ -85,7 +92,8 @@ def _owner(model: nn.Module, path: str) -> tuple[nn.Module, str]:
     """The module that has the layer at `path`, and its name for it. Wrappers and adapters' containers are skipped."""
     parent, _, name = path.rpartition(".")
     owner = model.get_submodule(parent)
-    inside = name in (*_WRAPPED, "base_layer") or (isinstance(owner, nn.ModuleDict) and "lora_" in parent)
+    contained = isinstance(owner, nn.ModuleDict) and ("lora_" in parent or parent.endswith("modules_to_save"))
+    inside = contained or name in (*_WRAPPED, "base_layer", "modules_to_save", "original_module")
     return _owner(model, parent) if inside and parent else (owner, name)
 
 
@@ -96,6 +104,10 @@ def _adamw_weights(model: nn.Module) -> Iterator[tuple[Tensor, str]]:
         for name, child in module.named_children():
             if name in ("gate", "router") and hasattr(module, "experts"):
                 found.append((child, "router"))
+            elif isinstance(child, nn.ParameterDict) and name.startswith("lora_embedding_"):
+                found.append((child, "embedding"))
+            elif type(module).__name__.endswith("Attention"):  # its "heads" are of another kind
+                continue
             elif _matches(name, _HEADS) or (name == "output" and hasattr(module, "tok_embeddings")):
                 found.append((child, "head"))
         if isinstance(module, PreTrainedModel):

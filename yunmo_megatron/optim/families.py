@@ -4,11 +4,12 @@ A rule applies to the weights of a given name in modules of a given class. The n
 `qkv_proj`, or of a parameter that the module holds itself. Later rules take precedence.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from yunmo_megatron.optim.matrices import Matrices, Section
 
@@ -21,6 +22,7 @@ class Rule(NamedTuple):
     classes: tuple[str, ...]
     names: tuple[str, ...]
     describe: Describe
+    built_in: bool = False
 
 
 RULES: list[Rule] = []
@@ -73,9 +75,31 @@ def _query(module: Module, shape: Sequence[int]) -> Matrices:
 
 
 def _widening(module: Module, shape: Sequence[int]) -> Matrices:
-    if any(shape[0] == 2 * getattr(getattr(module, name, None), "in_features", 0) for name in _NARROWING.split()):
-        raise ValueError("it is twice as wide as the next layer's input, so it may hold a gate")
+    for following in (getattr(module, name) for name in _NARROWING.split() if hasattr(module, name)):
+        if hasattr(following, "in_features"):
+            doubled = shape[0] == 2 * following.in_features
+        else:  # a stack of experts, or GPT-2's layer: either may be transposed
+            weight = getattr(following, "weight", following)
+            doubled = isinstance(weight, Tensor) and math.prod(shape) == 2 * weight.numel()
+        if doubled:
+            raise ValueError("it is twice as wide as the next layer's input, so it may hold a gate")
     return Matrices()
+
+
+def _output(module: Module, shape: Sequence[int]) -> Matrices:
+    if len(shape) != 2:
+        raise ValueError("it may hold heads, and not a stack of matrices")
+    return Matrices()
+
+
+def _adapter(module: Module, shape: Sequence[int]) -> Matrices:
+    if getattr(module, "num_experts", 1) > 1:
+        raise ValueError("it holds the adapters of all experts")
+    return Matrices()
+
+
+def _experts_in_turn(module: Module, shape: Sequence[int]) -> Matrices:
+    return _in_turn("expert " * module.moe_num_experts, shape[0] // module.moe_num_experts)
 
 
 def _in_turn(names: str, size: int, head_size: int = 0, transposed: bool = False) -> Matrices:
@@ -152,15 +176,17 @@ def _mamba_selection(module: Module, shape: Sequence[int]) -> Matrices:
 
 
 _NARROWING = "down_proj fc2 c_proj fc_out dense_4h_to_h linear2 w2"
-_SINGLE = f"""{_NARROWING} o_proj out_proj out_lin o wo Wo dense gate_proj w3 wi wi_0 wi_1 lin1 lin2 q_a_proj wq_a wkv_a
-    kv_a_proj_with_mqa in_proj_z in_proj_a in_proj_b [abfg]_proj [fg]_[ab]_proj dt_proj output_gate q_attn lora_[AB]"""
+_SINGLE = f"""{_NARROWING} o_proj out_proj out_lin wo Wo dense gate_proj w3 wi wi_0 wi_1 lin1 lin2 q_a_proj wq_a wkv_a
+    kv_a_proj_with_mqa in_proj_z in_proj_a in_proj_b [abfg]_proj [fg]_[ab]_proj dt_proj output_gate q_attn"""
 _MAMBA = "MambaMixer Mamba2Mixer JambaMambaMixer FalconMambaMixer BambaMixer FalconH1Mixer NemotronHMamba2Mixer \
     Zamba2MambaMixer GraniteMoeHybridMambaLayer"
 
-for _rule in (
+for _classes, _names, _describe in (
     # Any family.
     ("*", _SINGLE, lambda m, shape: Matrices()),
     ("*", "up_proj fc1 c_fc fc_in dense_h_to_4h linear1 w1", _widening),
+    ("*", "o", _output),
+    ("*", "lora_A lora_B", _adapter),
     ("*", "q_proj q_b_proj wq wq_b query q q_lin", _query),
     ("*", "k_proj wk key k k_lin", _heads("key")),
     ("*", "v_proj wv value v v_lin", _heads("value")),
@@ -184,6 +210,8 @@ for _rule in (
     ("GraniteMoe*MLP", "input_linear", _gate_and_up),
     ("GraniteMoe*MLP", "output_linear", lambda m, shape: Matrices()),
     ("ModernBertMLP", "Wi", _gate_and_up),
+    # All experts in one matrix.
+    ("DbrxExpertGLU", "w1 v1 w2", _experts_in_turn),
     # Recurrent and convolutional mixers.
     ("Qwen3NextGatedDeltaNet", "in_proj_qkvz", lambda m, shape: _delta_net(m, 1, "z")),
     ("Qwen3NextGatedDeltaNet", "in_proj_ba", lambda m, shape: _in_turn("b a", m.num_v_heads // m.num_k_heads)),
@@ -192,4 +220,4 @@ for _rule in (
     (_MAMBA, "in_proj", _mamba),
     (_MAMBA, "x_proj", _mamba_selection),
 ):
-    register_weight(*_rule)
+    RULES.append(Rule(tuple(_classes.split()), tuple(_names.split()), _describe, built_in=True))

@@ -24,13 +24,15 @@ from transformers import AttentionInterface, Cache
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from yunmo_megatron.optim import qk_clip
-from yunmo_megatron.optim.clip_targets import ClipTargets, Target
+from yunmo_megatron.optim.clip_targets import ClipTargets, Target, scale
 from yunmo_megatron.optim.decisions import Decision, decide
 from yunmo_megatron.optim.dtensors import local
 from yunmo_megatron.optim.huggingface_logits import AttentionCall, KernelBounds, max_logits
 
 type AttentionModule = Any
 """transformers' attention modules have no common base class. Each has a `config`."""
+type _Place = tuple[str, int | None, int, int]
+"""What a layer is known by on every rank: its name, its index in the whole model, its heads and its ways to scale."""
 
 _IMPLEMENTATIONS = "yunmo_max_logits", "yunmo_max_logits_flash"
 """Some modules prepare their inputs differently if the name of the attention function has "flash" in it."""
@@ -119,6 +121,10 @@ class ModelClipper:
         self._layers: dict[AttentionModule, _Layer] = {}
         self._hooks: list[torch.utils.hooks.RemovableHandle] = []
         self._warned: set[str] = set()
+        self._model: nn.Module | None = model
+        """None once it has been removed."""
+        self._places: list[_Place] | None = None
+        """The layers of all ranks. The stages of a pipeline have different ones."""
         decisions = decisions or decide(model)
         for name, module in model.named_modules():
             if "config" in vars(module) and _eager_attention(type(module)):
@@ -133,12 +139,16 @@ class ModelClipper:
         if normalized:
             self._warn("the queries are normalized, so scaling their projection would do nothing", normalized)
         if unknown:
-            self._warn("the table of families does not show a linear layer that makes the queries' heads", unknown)
+            self._warn(
+                "no plain linear layer makes the queries' heads: an adapter such as LoRA's wraps it, or the table of "
+                "families lacks it",
+                unknown,
+            )
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "ModelClipper":
         """Like a copy of the model, it tracks nothing."""
         twin = copy.copy(self)
-        twin._layers, twin._hooks = {}, []
+        twin._layers, twin._hooks, twin._model = {}, [], None
         return twin
 
     def parameters(self) -> list[Tensor]:
@@ -160,19 +170,21 @@ class ModelClipper:
             module.config = getattr(module.config, "untracked", module.config)
         for hook in self._hooks:
             hook.remove()
-        self._layers, self._hooks = {}, []
+        self._layers, self._hooks, self._model = {}, [], None
 
     def clip(self, tau: float) -> None:
         """Rescale the heads whose largest logit since the last call exceeds `tau`, and reset the tracking.
 
-        Under `torch.distributed` every rank must call it, since the maximum is taken over all ranks.
+        Under `torch.distributed` every rank must call it, since the maximum is taken over all that have the layer.
         """
-        if not self._layers:
+        if self._model is None or not (gathered := self._gather(next(iter(self._layers), self._model))):
             return
-        layers, gathered = list(self._layers.values()), self._gather()
-        self.max_logit = torch.cat(gathered[::2]).max()
-        clipped, failed = 0, []
-        for layer, logits, errors in zip(layers, gathered[::2], gathered[1::2], strict=True):
+        if taken := [layer for module, layer in self._layers.items() if module.config is not layer]:
+            self._warn("another optimizer was built for the model later, and only that one tracks the logits", taken)
+        self.max_logit = torch.cat([logits for logits, _ in gathered.values()]).max()
+        clipped, failed, due = 0, [], []
+        for module, layer in self._layers.items():
+            logits, errors = gathered[_place(module, layer)]
             largest = float(logits.max())
             if (errors >= 0).any():
                 ways = (way for way, error in zip(layer.targets.ways, errors, strict=True) if error <= _PROOF_TOLERANCE)
@@ -183,28 +195,38 @@ class ModelClipper:
             if layer.way and largest > tau:
                 gamma = qk_clip.clip_factors(logits.where(logits > layer.exact_above, -torch.inf), tau)
                 clipped += int((gamma < 1).sum())
-                for target in layer.way:
-                    target.scale(gamma)
-                    torch.autograd.graph.increment_version(target.param)
+                due += [(target, gamma) for target in layer.way]
             layer.max_logits, layer.proof_errors, layer.exact_above = None, None, -math.inf
+        torch.autograd.graph.increment_version(scale(due))
         self.clipped_heads = torch.tensor(clipped)
         if failed:
             self._warn("scaling the trainable query and key weights does not bring the logits down in step", failed)
 
-    def _gather(self) -> tuple[Tensor, ...]:
-        """On the CPU, each layer's largest logits and then its proof's errors, over all ranks. Unseen is -inf."""
-        device = local(next(next(iter(self._layers)).parameters())).device
-        parts = []
-        for layer in self._layers.values():
-            for seen, size in (
-                (layer.max_logits, layer.targets.heads or 1),
-                (layer.proof_errors, len(layer.targets.ways)),
-            ):
-                parts.append(torch.full((size,), -torch.inf, device=device) if seen is None else seen.to(device))
+    def _gather(self, near: nn.Module) -> dict[_Place, tuple[Tensor, Tensor]]:
+        """On the CPU, each layer's largest logits and its proof's errors, over all ranks. Unseen is -inf.
+
+        They travel on the device of the module `near`.
+        """
+        weight = local(next(near.parameters()))
+        own = {_place(module, layer): (layer.max_logits, layer.proof_errors) for module, layer in self._layers.items()}
+        if self._places is None and dist.is_initialized():
+            by_rank = [list[_Place]() for _ in range(dist.get_world_size())]
+            with torch.cuda.device_of(weight):
+                dist.all_gather_object(by_rank, list(own))
+            self._places = list(dict.fromkeys(place for places in by_rank for place in places))
+        places = self._places or list(own)
+        parts = [
+            torch.full((size,), -torch.inf, device=weight.device) if seen is None else seen.to(weight.device)
+            for place in places
+            for seen, size in zip(own.get(place, (None, None)), place[2:], strict=True)
+        ]
+        if not parts:
+            return {}
         together = torch.cat(parts).float()
         if dist.is_initialized():  # data-parallel replicas must clip alike
             dist.all_reduce(together, dist.ReduceOp.MAX)
-        return together.cpu().split([len(part) for part in parts])
+        found = together.cpu().split([len(part) for part in parts])
+        return dict(zip(places, zip(found[::2], found[1::2], strict=True), strict=True))
 
     def _warn(self, cause: str, layers: list[_Layer]) -> None:
         if cause not in self._warned:
@@ -215,6 +237,10 @@ class ModelClipper:
                 "the tracking of logits.",
                 stacklevel=2,
             )
+
+
+def _place(module: AttentionModule, layer: _Layer) -> _Place:
+    return layer.layer_name, getattr(module, "layer_idx", None), layer.targets.heads or 1, len(layer.targets.ways)
 
 
 def _no_threshold() -> float:
@@ -241,8 +267,7 @@ def _prove_if_due(module: AttentionModule, args: tuple[Any, ...], kwargs: dict[s
     def logits_with(way: list[Target]) -> Tensor | None:
         kept = [local(target.param).data.clone() for target in way]
         try:
-            for target in way:
-                target.scale(gamma)
+            scale((target, gamma) for target in way)
             with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
                 module.forward(*args, **kwargs)
         except _Stopped as stopped:

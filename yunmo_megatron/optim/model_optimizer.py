@@ -1,22 +1,23 @@
 """`MuonClip` for a whole model: it knows each weight by name, also after a trainer has sharded or wrapped the model."""
 
 import warnings
-import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
-from yunmo_megatron.optim.decisions import Decision, decide
+from yunmo_megatron.optim.ddp import latest_pass, watch
+from yunmo_megatron.optim.decisions import Decision, decide, plain_name
 from yunmo_megatron.optim.huggingface_clip import ModelClipper
 from yunmo_megatron.optim.matrices import Matrices
-from yunmo_megatron.optim.muonclip import MuonClip
+from yunmo_megatron.optim.muonclip import MuonClip, WeightLayout, takes_muon
 from yunmo_megatron.optim.saved_groups import VERSION, query_key_weights, regroup, version_1_groups
 
-_WRAPPERS: "weakref.WeakKeyDictionary[nn.Module, weakref.ref[DistributedDataParallel]]" = weakref.WeakKeyDictionary()
-"""The DDP wrapper inside which each model has run."""
+_FOREIGN = "added."
+"""How the name starts of a weight that was added to the optimizer and is not the model's."""
 
 
 class ModelMuonClip(MuonClip):
@@ -33,6 +34,13 @@ class ModelMuonClip(MuonClip):
                 groups.setdefault((decision.matrices is not None, param in query_key, param.dim() > 1), []).append(
                     param
                 )
+        self._model: nn.Module = model
+        # accelerate replaces the parameters in the groups with sharded ones, so a weight is known by its place.
+        self._decisions = [[decisions[param] for param in params] for params in groups.values()]
+        self._by_param: dict[Tensor, Decision | None] = {}
+        self._first_added = len(groups)
+        self._follows_ddp, self._found_replicas = True, False
+        self._left_out = set[str]()
         super().__init__(
             [
                 {"params": params, "apply_muon": muon, "is_qk": is_qk, **({} if decays else {"weight_decay": 0.0})}
@@ -40,19 +48,33 @@ class ModelMuonClip(MuonClip):
             ],
             **arguments,
         )
-        self._model = model
-        # accelerate replaces the parameters in the groups with sharded ones, so a weight is known by its place.
-        self._decisions = [[decisions[param] for param in params] for params in groups.values()]
         self._version_1 = {clipped: version_1_groups(model, decisions, clipped) for clipped in (False, True)}
-        self._warn_of_unplaced()
+        _warn_of_unplaced([decision for group in self._decisions for decision in group])
         if torch.distributed.is_initialized():
-            model.register_forward_pre_hook(_note_wrapper)
+            watch(model)
         if clips:
             self.clipper = clipper = ModelClipper(model, decisions, self.clip_threshold)
             clipper.attach()
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {key: vars(self)[key] for key in ("_model", "_decisions", "_version_1")}
+        kept = "_model", "_decisions", "_first_added", "_follows_ddp", "_found_replicas", "_left_out", "_version_1"
+        return super().__getstate__() | {key: vars(self)[key] for key in kept} | {"_by_param": {}}
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """As for any PyTorch optimizer. The model's weights go by the table, unless the group sets `apply_muon`."""
+        super().add_param_group(param_group)
+        index, group = len(self.param_groups) - 1, self.param_groups[-1]
+        if index < self._first_added:
+            return
+        known, added = decide(self._model), []
+        for place, param in enumerate(group["params"]):
+            decision = known.get(param, Decision(f"{_FOREIGN}{index}.{place}", tuple(param.shape), None))
+            if param not in known or group["apply_muon"] is not None:
+                matrices = (decision.matrices or Matrices()) if takes_muon(param, group) else None
+                decision = decision._replace(matrices=matrices, why="by its group", placed=True)
+            added.append(decision)
+        self._decisions.append(added)
+        _warn_of_unplaced(added)
 
     def describe(self) -> str:
         """A table of each trainable weight, its optimizer, and the logical matrices that it holds."""
@@ -62,27 +84,21 @@ class ModelMuonClip(MuonClip):
 
     def matrices_of(self, param: Tensor) -> Matrices:
         """The logical matrices in `param`, as the table of families has them."""
-        for group, decisions in zip(self.param_groups, self._decisions, strict=False):
-            for own, decision in zip(group["params"], decisions, strict=False):
-                if own is param and decision.shape != param.shape:
-                    raise ValueError(
-                        f"{decision.name} was {decision.shape} when the optimizer was built, and is "
-                        f"{tuple(param.shape)} now. Build the optimizer after changing the model."
-                    )
-                if own is param and decision.matrices:
-                    return decision.matrices
-        return super().matrices_of(param)
+        decision = self._decision_of(param)
+        return (decision and decision.matrices) or super().matrices_of(param)
+
+    def takes_muon(self, param: Tensor, group: dict[str, Any]) -> bool:
+        """As `MuonClip.takes_muon`. Where the group does not say, the table of families does."""
+        if group["apply_muon"] is None and (decision := self._decision_of(param)):
+            return decision.matrices is not None
+        return super().takes_muon(param, group)
 
     def step(  # type: ignore[override]
         self, closure: Callable[[], float] | None = None, max_logits: float | Tensor | None = None
     ) -> float | None:
         """As `MuonClip.step`."""
-        if not self.state:
-            self._check_that_the_weights_are_the_models()
-        wrapper = _WRAPPERS.pop(self._model, lambda: None)()
-        if wrapper is not None and self.replicas is None and not wrapper.parameters_to_ignore:
-            self.replicas = wrapper.process_group
-            self.layouts.clear()
+        self._check_the_weights()
+        self._follow_ddp()
         return super().step(closure, max_logits)
 
     def state_dict(self) -> dict[str, Any]:
@@ -99,44 +115,84 @@ class ModelMuonClip(MuonClip):
         candidates = [state_dict["names"]] if "names" in state_dict else [names]
         if "names" not in state_dict and all(isinstance(key, int) for group in keys for key in group):
             clipped = bool(state_dict["param_groups"][0].get("qk_clip_enabled"))
-            candidates = [self._version_1[clipped], self._version_1[not clipped], names]
+            candidates = [*(self._version_1[own] + names[self._first_added :] for own in (clipped, not clipped)), names]
         saved_names = next((own for own in candidates if list(map(len, own)) == list(map(len, keys))), None)
         if saved_names is None:
             raise ValueError(
                 f"The optimizer state has groups of {list(map(len, keys))} weights, and this optimizer of "
                 f"{list(map(len, names))}. Build the model as it was when saved, with the same weights frozen."
             )
-        super().load_state_dict(regroup(state_dict, saved_names, self.param_groups, names))
+        super().load_state_dict(regroup(state_dict, saved_names, self, names))
 
     def _names(self) -> list[list[str]]:
-        """Groups that the user added have only their places for names."""
-        names = [[decision.name for decision in group] for group in self._decisions]
-        added = enumerate(self.param_groups[len(names) :])
-        return names + [[f"added.{index}.{place}" for place in range(len(group["params"]))] for index, group in added]
+        return [[decision.name for decision in group] for group in self._decisions]
 
-    def _warn_of_unplaced(self) -> None:
-        unplaced: dict[tuple[str, str], list[Decision]] = {}
-        for decision in (decision for group in self._decisions for decision in group if not decision.placed):
-            treatment = "Muon, as one matrix" if decision.matrices else "AdamW"
-            unplaced.setdefault((decision.why, treatment), []).append(decision)
-        for (why, treatment), decisions in unplaced.items():
+    def _held(self) -> dict[Tensor, Decision]:
+        groups = zip(self.param_groups, self._decisions, strict=False)
+        return {
+            param: own for group, decisions in groups for param, own in zip(group["params"], decisions, strict=False)
+        }
+
+    def _decision_of(self, param: Tensor) -> Decision | None:
+        if param not in self._by_param:
+            self._by_param = {param: None, **self._held()}
+        return self._by_param[param]
+
+    def _find_layout(self, param: Tensor) -> WeightLayout:
+        layout, decision = super()._find_layout(param), self._decision_of(param)
+        foreign = decision is None or decision.name.startswith(_FOREIGN)
+        unshared = foreign and self._found_replicas and not isinstance(param, DTensor)  # DDP does not average it
+        return layout._replace(group=None) if unshared else layout
+
+    def _follow_ddp(self) -> None:
+        """Share the matrices among DDP's ranks, until a step's gradients differ among them. Then the momenta do too."""
+        seen = latest_pass(self._model)
+        if seen is None or not self._follows_ddp or (self.replicas is not None and not self._found_replicas):
+            return
+        self._follows_ddp = self._found_replicas = seen.averages
+        if (replicas := seen.group if seen.averages else None) is not self.replicas:
+            self.replicas = replicas
+            self.layouts.clear()
+
+    def _check_the_weights(self) -> None:
+        """Stop or warn if the model has changed since the optimizer was built, so that a weight would miss its step."""
+        held, current = self._held(), {param: name for name, param in self._model.named_parameters()}
+        for param, decision in held.items():
+            if decision.matrices and decision.shape != param.shape:
+                raise ValueError(
+                    f"{decision.name} was {decision.shape} when the optimizer was built, and is {tuple(param.shape)} "
+                    "now. Build the optimizer after changing the model. Flattened weights, as under FSDP1 or "
+                    "DeepSpeed's ZeRO, cannot take Muon: use FSDP2."
+                )
+        in_groups = {param for group in self.param_groups for param in group["params"]}
+        left_out = [plain_name(name) for own, name in current.items() if own.grad is not None and own not in in_groups]
+        gone = {decision.name for param, decision in held.items() if param not in current}
+        if replaced := [name for name in left_out if name in gone]:
+            raise RuntimeError(
+                f"{_some(replaced)} replaced after the optimizer was built, and would never be updated. Call "
+                "muonclip_for_model after fully_shard or parallelize_module."
+            )
+        if new := [name for name in left_out if name not in self._left_out]:
+            self._left_out.update(new)
             warnings.warn(
-                f"MuonClip cannot place {', '.join(decision.name for decision in decisions)}: {why}. "
-                f"Using {treatment}. Say what such a weight holds with yunmo_megatron.optim.register_weight.",
+                f"{_some(new)} not given to MuonClip, which leaves out what is frozen when it is built. Unless another "
+                "optimizer uses these gradients, add the weights with add_param_group.",
                 stacklevel=4,
             )
 
-    def _check_that_the_weights_are_the_models(self) -> None:
-        if all(param.grad is None for group in self.param_groups for param in group["params"]) and any(
-            param.grad is not None for param in self._model.parameters()
-        ):
-            raise RuntimeError(
-                "The model's weights were replaced after the optimizer was built, so none would be updated. Call "
-                "muonclip_for_model after fully_shard or parallelize_module."
-            )
+
+def _some(names: list[str]) -> str:
+    return f"{names[0]} and {len(names) - 1} more weights were" if names[1:] else f"{names[0]} was"
 
 
-def _note_wrapper(model: nn.Module, inputs: object) -> None:
-    """A trainer wraps the model in DDP after the optimizer is built, and only a forward pass shows that it has."""
-    if not torch.compiler.is_compiling() and (wrapper := DistributedDataParallel._get_active_ddp_module()):
-        _WRAPPERS[model] = weakref.ref(wrapper)
+def _warn_of_unplaced(decisions: list[Decision]) -> None:
+    unplaced: dict[tuple[str, str], list[str]] = {}
+    for decision in (decision for decision in decisions if not decision.placed):
+        treatment = "Muon, as one matrix" if decision.matrices else "AdamW"
+        unplaced.setdefault((decision.why, treatment), []).append(decision.name)
+    for (why, treatment), names in unplaced.items():
+        warnings.warn(
+            f"MuonClip cannot place {', '.join(names)}: {why}. "
+            f"Using {treatment}. Say what such a weight holds with yunmo_megatron.optim.register_weight.",
+            stacklevel=4,
+        )

@@ -150,6 +150,14 @@ class MuonClip(torch.optim.Optimizer):
                 raise ValueError(f"{name} must be {rule}, got {value!r}")
         super().add_param_group(param_group)
 
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """As for any PyTorch optimizer, but AdamW's second moment of a 16-bit weight stays in fp32."""
+        super().load_state_dict(state_dict)
+        for group, saved_group in zip(self.param_groups, state_dict["param_groups"], strict=True):
+            for param, key in zip(group["params"], saved_group["params"], strict=True):
+                if needs_compensation(param) and "exp_avg_sq" in (saved := state_dict["state"].get(key, {})):
+                    self.state[param]["exp_avg_sq"] = saved["exp_avg_sq"].to(param.device, torch.float32, copy=True)
+
     @torch.no_grad()
     def step(  # type: ignore[override]
         self, closure: Callable[[], float] | None = None, max_logits: float | Tensor | None = None
@@ -173,9 +181,9 @@ class MuonClip(torch.optim.Optimizer):
             for param in filter(needs_compensation, with_gradients):
                 if "compensation" not in self.state[param]:
                     self.state[param]["compensation"] = torch.zeros_like(param)
-            others = [param for param in with_gradients if not takes_muon(param, group)]
+            others = [param for param in with_gradients if not self.takes_muon(param, group)]
             adamw_step(others, [self.state[param] for param in others], group)
-            matrices = [param for param in with_gradients if takes_muon(param, group)]
+            matrices = [param for param in with_gradients if self.takes_muon(param, group)]
             whole = WholeMatrices(group, self.bucket_elements)
             for param in matrices:
                 momentum, layout = local(self.momentum_of(param)), self.layout_of(param)
@@ -196,6 +204,10 @@ class MuonClip(torch.optim.Optimizer):
                 self._muon(batch, process_group, coefficients, steps)
         self._clip(max_logits)
         return loss
+
+    def takes_muon(self, param: Tensor, group: dict[str, Any]) -> bool:
+        """Whether `param`, of the parameter group `group`, is updated by Muon and not by AdamW."""
+        return takes_muon(param, group)
 
     def layout_of(self, param: Tensor) -> WeightLayout:
         """The layout of `param`: its entry in `layouts`, or else what `matrices_of` and its sharding imply."""
@@ -278,7 +290,7 @@ class MuonClip(torch.optim.Optimizer):
 
 
 def takes_muon(param: Tensor, group: dict[str, Any]) -> bool:
-    """Whether `param`, of the parameter group `group`, is updated by Muon and not by AdamW."""
+    """Whether the key `apply_muon` of its `group`, and its shape, give `param` to Muon."""
     if group["apply_muon"] is None:
         return param.dim() == 2 and param.numel() > 0
     return bool(group["apply_muon"]) and param.dim() in (2, 3) and param.numel() > 0

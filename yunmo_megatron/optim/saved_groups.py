@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from yunmo_megatron.optim.decisions import Decision
-from yunmo_megatron.optim.muonclip import takes_muon
+from yunmo_megatron.optim.muonclip import MuonClip
+from yunmo_megatron.optim.operations import norm_dtype
 
 VERSION = 2
 _CONVERTED_STEP = 10_000.0
@@ -62,9 +63,9 @@ def query_key_weights(module: Any) -> list[Tensor]:
 
 
 def regroup(
-    saved: dict[str, Any], saved_names: Sequence[Sequence[str]], groups: list[dict[str, Any]], names: list[list[str]]
+    saved: dict[str, Any], saved_names: Sequence[Sequence[str]], optimizer: MuonClip, names: list[list[str]]
 ) -> dict[str, Any]:
-    """`saved`, whose groups hold the weights `saved_names`, as a state for `groups`, which hold the weights `names`."""
+    """`saved`, whose groups hold the weights `saved_names`, as a state for `optimizer`, whose groups hold `names`."""
     found = {
         name: (group, saved["state"].get(key))
         for group, own in zip(saved["param_groups"], saved_names, strict=True)
@@ -76,7 +77,7 @@ def regroup(
             "one of the two. Build the model as it was when saved, with the same weights frozen."
         )
     states, new_groups, converted = {}, list[dict[str, Any]](), []
-    for group, own in zip(groups, names, strict=True):
+    for group, own in zip(optimizer.param_groups, names, strict=True):
         sources = [found[name][0] for name in own]
         source: dict[str, Any] = max(sources, key=lambda one: sum(other is one for other in sources), default={})
         new_groups.append(group | source | {"apply_muon": group["apply_muon"], "is_qk": group["is_qk"], "params": own})
@@ -87,7 +88,7 @@ def regroup(
                 raise ValueError(
                     f"The optimizer state does not fit {name}, {tuple(param.shape)}. Is it another model's?"
                 )
-            if takes_muon(param, group) != ("momentum_buffer" in state):
+            if optimizer.takes_muon(param, group) != ("momentum_buffer" in state):
                 state = _converted(state, new_groups[-1]["momentum"])
                 converted.append(name)
             states[name] = state
@@ -105,6 +106,6 @@ def _converted(state: dict[str, Tensor], momentum: float) -> dict[str, Tensor]:
     kept = {key: value for key, value in state.items() if key == "compensation"}
     if "momentum_buffer" not in state:
         return kept | {"momentum_buffer": state["exp_avg"] / (1 - momentum)}
-    total = state["momentum_buffer"]
+    total = state["momentum_buffer"].to(norm_dtype(state["momentum_buffer"]))
     squares = (total.square() + total.square().mean()) * ((1 - momentum**2) / 2)
     return kept | {"exp_avg": total * (1 - momentum), "exp_avg_sq": squares, "step": torch.tensor(_CONVERTED_STEP)}
