@@ -109,9 +109,11 @@ def test_an_imported_model_trains_with_muonclip_under_pipeline_and_expert_parall
     [
         "--recipe tiny",
         "--recipe tiny-dense",
-        "--recipe tiny-gdn --hybrid-layer-pattern G-*- --num-layers 4 --set model.gdn_plain_output_norm=false",
+        "--recipe tiny-gdn --hybrid-layer-pattern G-*- --num-layers 4 --set model.gdn_plain_output_norm=false"
+        " --use-rope-scaling --rotary-seq-len-interpolation-factor 2",  # a hybrid ignores the first
         "--recipe tiny-gdn --hybrid-layer-pattern G-*- --num-layers 4 --set megatron.apply-layernorm-1p=false",
-        "--recipe tiny-moe --set megatron.moe-router-enable-expert-bias=false",
+        "--recipe tiny-moe --set megatron.moe-router-enable-expert-bias=false"
+        " --set megatron.untie-embeddings-and-output-weights=false",
         "--recipe tiny-dense --num-layers 2 --num-experts 4 --moe-layer-freq [1,1]",
         f"{MLA} --qk-layernorm --norm-epsilon 1e-6 --rope-type yarn --rotary-scaling-factor 4 --mscale 0.5",
     ],
@@ -193,7 +195,12 @@ def add_a_tensor(folder):
         ),
         (partial(edit_config, quantization_config={"quant_method": "awq"}), "awq"),
         (lambda folder: (folder / "generation_config.json").write_text("{"), "generation_config.json"),
-        (partial(edit_config, vocab_size=299), "embedding"),
+        (partial(edit_config, vocab_size=299), "embed_tokens"),
+        (partial(edit_config, intermediate_size=64), "gate_proj.weight has the shape (48, 32)"),
+        (partial(edit_config, num_key_value_heads=2), "k_proj.weight has the shape"),
+        (partial(edit_config, rope_theta=1e6), "--set-config rope_theta=1000000.0"),
+        (partial(edit_config, transformers_weights="other.safetensors"), "transformers_weights"),
+        (lambda folder: (folder / "adapter_config.json").write_text("{}"), "merge_and_unload"),
         (partial(edit_config, tie_word_embeddings=True), "lm_head.weight"),
         (add_a_tensor, "model.adapter.weight"),
         (lambda folder: next(folder.glob("*.safetensors")).write_bytes(b"cut"), "whole safetensors"),
@@ -220,15 +227,20 @@ def test_smollm2_comes_in_trains_on_and_goes_out(tmp_path):
 
     (tmp_path / "text.txt").write_text(topics["execmodel"])
     assert convert("prepare", tmp_path / "text.txt", "--output", tmp_path / "data", "--tokenizer", name) == 0
-    common = f"--recipe {ours}/recipe.yaml --set megatron.bf16=false --data-path {tmp_path}/data"
-    common += " --seq-length 64 --train-iters 1"
-    model = loaded(name).requires_grad_(False)
-    for world, flags in (
-        (3, f"{TP} 3"),
-        (3, f"{CP} 3 --patch ulysses --seq-length 66"),
-        (1, f"--patch muonclip --save {tmp_path}/on --no-save-optim"),
+    model, two_layers = loaded(name).requires_grad_(False), loaded(name).requires_grad_(False)
+    del two_layers.model.layers[2:]  # a layout treats all layers alike, and all rows of the embedding
+    two_layers.config.num_hidden_layers = 2
+    two_layers.resize_token_embeddings(1000)
+    two_layers.save_pretrained(tmp_path / "two-in")
+    assert convert("import-hf", tmp_path / "two-in", "--output", tmp_path / "two") == 0
+    common = "--set megatron.bf16=false --seq-length 66 --train-iters 1"
+    muonclip = "--patch muonclip --set muonclip.newton_schulz_steps=1"
+    for folder, judge, world, flags in (
+        (tmp_path / "two", two_layers, 3, f"{TP} 3"),
+        (tmp_path / "two", two_layers, 3, f"{CP} 3 --patch ulysses"),
+        (ours, model, 1, f"{muonclip} --data-path {tmp_path}/data --save {tmp_path}/on --no-save-optim"),
     ):
-        _, logits, expected, _ = first_batch(f"{common} {flags}", world, tmp_path, model)
+        _, logits, expected, _ = first_batch(f"--recipe {folder}/recipe.yaml {common} {flags}", world, tmp_path, judge)
         assert (logits - expected).abs().max() < 1e-3
 
     assert convert("export-hf", tmp_path / "on", "--output", tmp_path / "out") == 0

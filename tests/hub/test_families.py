@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-from tests.hub.models import MODELS, YARN, config_for, files, saved_model
+from tests.hub.models import LLAMA3, MODELS, YARN, config_for, files, saved_model
 from yunmo_megatron import ConfigError
 from yunmo_megatron.config import ModelGeometry
 from yunmo_megatron.hub.model_files import TensorFiles, read_config
@@ -64,6 +64,7 @@ def test_a_flag_that_the_family_does_not_read_stops_the_export(name):
         ("deepseek", {"rope_parameters": YARN | {"truncate": False}}, "truncate"),
         ("qwen3-next", {"attention_bias": True}, "attention_bias"),
         ("qwen3-next", {"shared_expert_intermediate_size": 0}, "shared_expert_intermediate_size"),
+        ("qwen3.5", {"rope_parameters": LLAMA3}, "llama3"),
         ("qwen3.5", {"partial_rotary_factor": 0.2}, "partial_rotary_factor"),
         ("qwen3.5", {"layer_types": ["sliding_attention"] * 3}, "layer_types"),
         ("kimi", {"mla_use_nope": False}, "mla_use_nope"),
@@ -131,6 +132,33 @@ def test_a_config_of_full_size_in_the_older_spelling_gives_transformers_count_of
         expected = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
     geometry = Geometry.of(to_namespace(flags), ModelGeometry(**model))
     assert count_parameters(geometry) == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize("spellings", [(4,), (5,), (4, 5)])
+def test_a_change_to_the_rotary_embedding_holds_however_the_file_spells_it(tmp_path, spellings):
+    rope, content = YARN | {"partial_rotary_factor": 0.5}, {"model_type": "qwen3_next"}
+    numbers = {name: rope[name] for name in ("rope_theta", "partial_rotary_factor")}
+    older = numbers | {"rope_scaling": {name: own for name, own in rope.items() if name not in numbers}}
+    content |= (older if 4 in spellings else {}) | ({"rope_parameters": rope} if 5 in spellings else {})
+    (tmp_path / "config.json").write_text(json.dumps(content))
+    linear = {"rope_type": "linear", "factor": 2.0}
+    for changes, expected in (
+        ({"rope_theta": 7e3}, rope | {"rope_theta": 7e3}),
+        ({"partial_rotary_factor": 1.0}, rope | {"partial_rotary_factor": 1.0}),
+        ({"rope_scaling": None}, numbers | {"rope_type": "default"}),
+        ({"rope_scaling": linear}, numbers | linear),
+        ({"rope_parameters": linear}, numbers | linear),
+    ):
+        assert read_config(tmp_path, changes).rope_parameters == expected
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"), [({"sliding_windw": None}, "'sliding_window'"), ({"sliding_window": 64}, "no effect")]
+)
+def test_a_change_that_would_do_nothing_is_refused(tmp_path, changes, message):
+    config_for("qwen3").save_pretrained(tmp_path)
+    with pytest.raises(ConfigError, match=message):
+        read_config(tmp_path, changes)
 
 
 def test_a_narrower_dtype_spares_the_tensors_that_need_their_precision(tmp_path):

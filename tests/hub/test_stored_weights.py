@@ -1,11 +1,13 @@
 """Weights as they are published: in block FP8, with stacked experts, or with a head for multi-token prediction."""
 
 import json
+import re
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from tests.compare import assert_close
 from tests.hub.models import assert_identical, convert, edit_config, files, saved_model
 
 ROWS, COLUMNS = 10, 12  # they divide few of the models' sizes
@@ -85,8 +87,50 @@ def test_experts_that_are_stored_in_one_tensor(tmp_path, name):
 
 def test_the_advice_for_a_refused_field_works(tmp_path, capsys):
     saved_model("mixtral", tmp_path / "in", output_router_logits=True, router_jitter_noise=0.1)
+    edit_config(tmp_path / "in", tie_word_embeddings=True, rope_theta=300)
     options = []
-    for _ in range(2):
+    for _ in range(4):
         assert convert("import-hf", tmp_path / "in", "--output", tmp_path / "ours", *options) == 2
         options += "--set-config", capsys.readouterr().err.partition("--set-config ")[2].split()[0].rstrip(".,")
-    assert round_trip(tmp_path, *options)["router_aux_loss_coef"] == 0.02
+    config = round_trip(tmp_path, *options)
+    assert (config["router_aux_loss_coef"], config["rope_parameters"]["rope_theta"]) == (0.02, 300)
+    assert_identical(tmp_path / "in", tmp_path / "out")
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("^", "module._orig_mod."),
+        (r"(?<=layers\.0\.)", "_orig_mod."),
+        (r"^model\.", ""),
+        ("model.embed_tokens", "lm_head"),
+    ],
+)
+def test_the_names_that_wrappers_the_base_model_and_tying_leave(tmp_path, old, new):
+    saved_model("qwen3-moe-mixed", tmp_path / "plain").save_pretrained(tmp_path / "in")
+    rewrite(tmp_path / "in", lambda tensors: {re.sub(old, new, name): own for name, own in tensors.items()})
+    round_trip(tmp_path)
+    assert_identical(tmp_path / "plain", tmp_path / "out")
+
+
+def test_a_narrow_first_layer_does_not_round_the_others(tmp_path):
+    saved_model("qwen2", tmp_path / "in")
+    rewrite(tmp_path / "in", lambda tensors: {k: v.bfloat16() if "layers.0" in k else v for k, v in tensors.items()})
+    round_trip(tmp_path)
+    assert_close(files(tmp_path / "out"), files(tmp_path / "in"), 0)
+
+
+@pytest.mark.parametrize(("name", "field"), [("kimi", "linear_conv_kernel_dim"), ("deepseek", "moe_intermediate_size")])
+def test_shapes_are_checked_where_transformers_holds_a_tensor_under_another_name(tmp_path, capsys, name, field):
+    saved_model(name, tmp_path / "in")
+    assert convert("import-hf", tmp_path / "in", "--output", tmp_path / "ours", "--set-config", f"{field}=2") == 2
+    assert "config.json calls for" in capsys.readouterr().err
+
+
+def test_qwen3_5_as_published_with_block_fp8_in_the_whole_models_config(tmp_path):
+    text = saved_model("qwen3.5", tmp_path / "in").config.to_dict()
+    meant = quantize(tmp_path / "in")
+    whole = {"model_type": "qwen3_5", "text_config": text, "quantization_config": FP8, "eos_token_id": 7}
+    (tmp_path / "in/config.json").write_text(json.dumps(whole))
+    assert round_trip(tmp_path)["eos_token_id"] == 7
+    assert_close(files(tmp_path / "out"), meant, 0)

@@ -51,7 +51,8 @@ def export_hf(args: Namespace) -> None:
             checkpoints.check_sums(checkpoint, stored, checkpoints.checksums(checkpoint, stored["files"]))
         dtype = args.dtype and getattr(torch, args.dtype)
         shard_bytes, track = args.max_shard_gib * 2**30, progress_bar("Exporting")
-        export_weights(checkpoint, config, folder, dtype, shard_bytes, _zero_centred(manifest), track)
+        tied = not manifest["megatron"].get("untie-embeddings-and-output-weights")
+        export_weights(checkpoint, config, folder, dtype, shard_bytes, _zero_centred(manifest), track, tied)
         notes = write_serving_files(folder, config, origin, tokenizer, was_named=bool(args.tokenizer))
     print(f"Exported {checkpoint} to {args.output} as {config.architectures[0]}.", *notes, sep="\n")
     if _geometry_of(manifest).mtp_depth:

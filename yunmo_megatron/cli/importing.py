@@ -15,7 +15,7 @@ from yunmo_megatron.config.files import whole_folder
 from yunmo_megatron.config.recipe import RECIPE_FORMAT
 from yunmo_megatron.data.tokenizers import HuggingFaceTokenizer
 from yunmo_megatron.errors import ConfigError
-from yunmo_megatron.hub.model_files import TensorFiles, fetch, read_config
+from yunmo_megatron.hub.model_files import ADAPTER_CONFIG, TensorFiles, fetch, read_config
 from yunmo_megatron.hub.serving import origin_of
 from yunmo_megatron.hub.stored_weights import fp8_block
 from yunmo_megatron.hub.weights import import_weights
@@ -42,7 +42,7 @@ _TRAINING_DEFAULTS = {
 
 def import_hf(args: Namespace) -> None:
     """Write the checkpoint, recipe and tokenizer of `args.model` to the folder `args.output`."""
-    config = read_config(fetch(args.model, "config.json"), _changes(args.set_config))
+    config = read_config(fetch(args.model, "config.json", ADAPTER_CONFIG), _changes(args.set_config))
     flags, model = sections_of(config)
     fp8_block(config)  # any other quantization is refused before the download
     with whole_folder(args.output) as folder:
@@ -64,6 +64,10 @@ def import_hf(args: Namespace) -> None:
         }
         checkpoints.write_manifest(folder / "release", manifest)
         (folder / checkpoints.TRACKER).write_text("release")
+    if code := (getattr(config, "auto_map", None) or {}).get("AutoModelForCausalLM"):
+        print(f"The model's own code, {code}, was not read. It is imported as transformers' {config.model_type}.")
+    if dtype == torch.float16:
+        print("The weights are in fp16. The recipe trains in bf16, which rounds them as they load.")
     print(f"Imported {parameters / 1e6:,.1f}M parameters. Train on with --recipe {args.output / 'recipe.yaml'}")
 
 

@@ -127,6 +127,7 @@ def write_checkpoint(folder: Path, entries: Iterable[tuple[Link, Tensor]]) -> No
                 raise ConfigError(
                     f"{link.names[0]} does not have the shape that it has in the other layers or experts."
                 )
+            entry.properties.dtype = torch.promote_types(entry.properties.dtype, tensor.dtype)  # layers may differ
             chunk, offsets = tensor[(None,) * len(link.index)], torch.Size((*link.index, *[0] * tensor.dim()))
             entry.chunks.append(ChunkStorageMetadata(offsets, chunk.shape))
             store(MetadataIndex(link.key, offsets), chunk)

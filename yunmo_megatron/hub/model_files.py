@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
+from copy import deepcopy
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from yunmo_megatron.errors import ConfigError
+from yunmo_megatron.hub.config_changes import check_changes, check_one_rotary_base, with_changes
 from yunmo_megatron.model.families import family_of
 from yunmo_megatron.model.families.family import refuse_import
 
@@ -18,6 +20,8 @@ if TYPE_CHECKING:
     from transformers import PreTrainedConfig
 
 INDEX = "model.safetensors.index.json"
+ADAPTER_CONFIG = "adapter_config.json"
+_SINGLE_FILE = "model.safetensors"
 
 
 def fetch(model: str, *patterns: str) -> Path:
@@ -43,13 +47,27 @@ def read_config(folder: Path, changes: Mapping[str, object] | None = None) -> Pr
     """The config in `folder`, with `changes` to its fields. Raises `ConfigError` if it is invalid or of no family."""
     from transformers import AutoConfig
 
+    if (folder / ADAPTER_CONFIG).exists():
+        raise ConfigError(
+            f"{folder} holds a PEFT adapter, such as LoRA's, which an import would lose. Merge it into its model with "
+            f"merge_and_unload, and save that to a new folder. To import the model without it, move {ADAPTER_CONFIG}."
+        )
+    changes = dict(changes or {})
     try:
         content = json.loads((folder / "config.json").read_bytes())
-        family = family_of((content | dict(changes or {}))["model_type"])
-        content = family.text_fields(content) | dict(changes or {})
-        if content.get("per_layer_config"):
+        family = family_of((content | changes)["model_type"])
+        fields = with_changes(content := family.text_fields(content), changes)
+        if fields.get("per_layer_config"):
             refuse_import("per_layer_config")
-        return AutoConfig.for_model(**content | {"model_type": family.model_type})
+        if fields.get("transformers_weights") not in (None, _SINGLE_FILE, INDEX):
+            raise ConfigError(
+                f"config.json names other weights than {_SINGLE_FILE} in transformers_weights. Load the model in "
+                "transformers, and write it to a new folder with save_pretrained."
+            )
+        config = AutoConfig.for_model(**deepcopy(fields) | {"model_type": family.model_type})
+        check_changes(config, content, changes)
+        check_one_rotary_base(config, fields)
+        return config
     except ConfigError:
         raise
     except Exception as error:  # the errors of transformers' validators share no base class
@@ -67,7 +85,7 @@ class TensorFiles:
     def __init__(self, folder: Path) -> None:
         self.paths: dict[str, Path] = {}
         self.shapes: dict[str, list[int]] = {}
-        files = ["model.safetensors"]
+        files = [_SINGLE_FILE]
         try:
             if not (folder / files[0]).exists() and (folder / INDEX).exists():
                 files = sorted(set(json.loads((folder / INDEX).read_bytes())["weight_map"].values()))
@@ -79,7 +97,7 @@ class TensorFiles:
         except (OSError, SafetensorError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise ConfigError(
                 f"Cannot read the weights in {folder}: {error}. They must be whole safetensors files, as "
-                "save_pretrained writes them."
+                "save_pretrained writes them. It also converts a model that was loaded from pytorch_model.bin."
             ) from None
 
     def read(self, name: str, index: int | None = None) -> Tensor:

@@ -4,6 +4,10 @@ from __future__ import annotations
 
 import math
 import re
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from copy import deepcopy
+from itertools import product
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -17,38 +21,51 @@ if TYPE_CHECKING:
     from transformers import PreTrainedConfig
 
 _SCALES = "_scale_inv"
+_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|(?<=\.)(_orig_mod|_checkpoint_wrapped_module)\.")
+"""What DDP, `torch.compile` and activation checkpointing add to the names in a state dict."""
 _STACKED_EXPERTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 """The `[experts, rows, columns]` tensors of transformers 5, and the matrices among which each shares its rows."""
 
 
 class _Place(NamedTuple):
     stored_name: str
+    shape: tuple[int, ...]
     expert: int | None = None
     part: int = 0
     parts: int = 1
 
 
 class StoredWeights:
-    """Attributes:
-    places: Where each weight is, by the name that its family's links use.
+    """The weights in a model's `files`, by the names that its family's links use.
+
+    Attributes:
+        places: Where each weight is.
     """
 
     def __init__(self, files: TensorFiles, config: PreTrainedConfig) -> None:
         self.files, self.block = files, fp8_block(config)
-        self.places: dict[str, _Place] = {}
-        rename = family_of(config.model_type).canonical_name
-        for name in (name for name in files.paths if not (self.block and name.endswith(_SCALES))):
-            if stack := re.fullmatch(rf"(.*\.experts)\.({'|'.join(_STACKED_EXPERTS)})", name):
-                parts = _STACKED_EXPERTS[stack[2]]
-                for expert in range(files.shapes[name][0]):
-                    for index, part in enumerate(parts):
-                        place = _Place(name, expert, index, len(parts))
-                        self.places[rename(f"{stack[1]}.{expert}.{part}.weight")] = place
-            else:
-                self.places[rename(name)] = _Place(name)
+        stored = {name: files.shapes[name] for name in files.paths if not (self.block and name.endswith(_SCALES))}
+        self.places = _places(stored, config)
+        if config.tie_word_embeddings and _HEAD in self.places:  # a writer may keep either name of a tied weight
+            self.places.setdefault(_EMBEDDING, self.places[_HEAD])
+        self._shapes = {name: place.shape for name, place in self.places.items()}
         self.fused = {part: link for link in family_of(config.model_type).fused_tensors(config) for part in link.names}
-        stored = {key: self.places.pop(key, None) for key in {link.key for link in self.fused.values()}}
-        self.places |= {part: whole for part, link in self.fused.items() if (whole := stored[link.key])}
+        wholes = {key: self.places.pop(key, None) for key in {link.key for link in self.fused.values()}}
+        self.places |= {part: whole for part, link in self.fused.items() if (whole := wholes[link.key])}
+
+    def check_shapes(self, names: Iterable[str], config: PreTrainedConfig) -> None:
+        """Raise `ConfigError` unless the weights `names`, which must be all, have the shapes of transformers' model."""
+        found = {own: self._shapes[own] for own in dict.fromkeys(map(self.stored_name, names))}
+        wanted = {name: place.shape for name, place in _places(_shapes_in_transformers(config), config).items()}
+        for name, shape in found.items():
+            if [size for size in shape if size > 1] != [size for size in wanted.get(name, shape) if size > 1]:
+                raise ConfigError(f"{name} has the shape {shape}, and config.json calls for {wanted[name]}.")
+        # transformers renames or joins a few tensors as it loads them.
+        renamed = [name for name in found if name not in wanted]
+        needed = sum(math.prod(shape) for name, shape in wanted.items() if name not in found and name != _HEAD)
+        if renamed and sum(math.prod(found[name]) for name in renamed) != needed:
+            raise ConfigError(f"Tensors such as {renamed[0]} do not have the shapes that config.json calls for.")
 
     def stored_name(self, name: str) -> str:
         """The tensor in which files hold the weight that links call `name`."""
@@ -68,6 +85,31 @@ class StoredWeights:
         if name in self.fused:
             return self.fused[name].split(weight)[name]
         return weight if place.parts == 1 else weight.chunk(place.parts)[place.part]
+
+
+def _places(shapes: Mapping[str, Sequence[int]], config: PreTrainedConfig) -> dict[str, _Place]:
+    """Each weight among tensors of these `shapes`, by the name that links use. Fused tensors stay whole."""
+    rename, places = family_of(config.model_type).canonical_name, dict[str, _Place]()
+    plain = {stored: _WRAPPERS.sub("", stored) for stored in shapes}
+    prefix = "model." * ("embed_tokens.weight" in plain.values())  # saved as the base model, without its output layer
+    for stored, shape in shapes.items():
+        if stack := re.fullmatch(rf"(.*\.experts)\.({'|'.join(_STACKED_EXPERTS)})", name := prefix + plain[stored]):
+            parts = _STACKED_EXPERTS[stack[2]]
+            for expert, (index, part) in product(range(shape[0]), enumerate(parts)):
+                place = _Place(stored, (shape[1] // len(parts), *shape[2:]), expert, index, len(parts))
+                places[rename(f"{stack[1]}.{expert}.{part}.weight")] = place
+        else:
+            places[rename(name)] = _Place(stored, tuple(shape))
+    return places
+
+
+def _shapes_in_transformers(config: PreTrainedConfig) -> dict[str, Sequence[int]]:
+    from transformers import AutoModelForCausalLM
+
+    (config := deepcopy(config)).pad_token_id = None
+    with torch.device("meta"), warnings.catch_warnings(action="ignore"):  # about kernels, and this model never runs
+        model = AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    return {name: tensor.shape for name, tensor in model.state_dict().items()}
 
 
 def fp8_block(config: PreTrainedConfig) -> tuple[int, int] | None:

@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 
 Track = Callable[[list[Link]], Iterable[Link]]
 """Yields the links in turn, and may show how far the conversion has come."""
+_HEAD = "lm_head.weight"
+_TIE = "If the embedding serves as the output layer, add --set-config tie_word_embeddings=true"
 
 
 def import_weights(
@@ -50,21 +52,21 @@ def import_weights(
     weights = StoredWeights(files, config)
     linked_names = {name for link in links for name in link.names}
     if missing := sorted(linked_names - weights.places.keys()):
-        raise ConfigError(
-            f"The weights lack {weights.stored_name(missing[0])}, which config.json calls for. Fetch the model again."
-        )
+        remedy = _TIE if missing == [_HEAD] else "Fetch the model again."
+        raise ConfigError(f"The weights lack {weights.stored_name(missing[0])}, which config.json calls for. {remedy}")
+    weights.check_shapes((name for link in links for name in link.names), config)
     embedding = weights.read(next(link.names[0] for link in links if link.key == EMBEDDING))
-    if embedding.shape != (config.vocab_size, config.hidden_size):
-        raise ConfigError(
-            f"The embedding has the shape {tuple(embedding.shape)}, and config.json calls for "
-            f"{(config.vocab_size, config.hidden_size)}."
-        )
     unlinked = weights.places.keys() - linked_names
     head = {name for name in unlinked if family.is_of_prediction_head(config, name)}
     vision = set(filter(family.is_of_vision_tower, unlinked))
     for name in sorted(unlinked - head - vision):
         # Some files also hold the rotary frequencies, or a copy of a tied embedding. Neither is a weight to train.
-        if not (name.endswith("inv_freq") or (name == "lm_head.weight" and torch.equal(weights.read(name), embedding))):
+        if name == _HEAD and not torch.equal(weights.read(name), embedding):
+            raise ConfigError(
+                f"config.json ties {name} to the embedding, but the two differ. To keep both, as transformers does, "
+                "add --set-config tie_word_embeddings=false"
+            )
+        if name != _HEAD and not name.endswith("inv_freq"):
             raise ConfigError(
                 f"The weights hold {name}, which a {config.model_type} of this config.json does not have."
             )
@@ -77,15 +79,8 @@ def import_weights(
     if weights.block:
         say(f"The weights in block FP8 are widened to {dtype}.")
 
-    def megatron_tensor(link: Link) -> Tensor:
-        try:
-            return link.join([weights.read(name, dtype) for name in link.names])
-        except RuntimeError:
-            raise ConfigError(
-                f"{weights.stored_name(link.names[0])} does not have the shape that config.json calls for."
-            ) from None
-
-    write_checkpoint(checkpoint, ((link, megatron_tensor(link)) for link in track(links)))
+    joined = ((link, link.join([weights.read(name, dtype) for name in link.names])) for link in track(links))
+    write_checkpoint(checkpoint, joined)
     return dtype
 
 
@@ -97,6 +92,7 @@ def export_weights(
     shard_bytes: float,
     is_zero_centred: Callable[[str], bool] = lambda key: False,
     track: Track = iter,
+    tied: bool = False,
 ) -> None:
     """Write a Megatron checkpoint's weights as safetensors files, without the vocabulary's padding.
 
@@ -109,10 +105,11 @@ def export_weights(
         dtype: Converts each tensor whose link does not say `keeps_dtype`. None converts nothing.
         shard_bytes: The largest size of a file, in bytes. A larger tensor gets a file to itself.
         is_zero_centred: Whether the tensor of one of Megatron's keys is a norm's scale less one.
+        tied: The run's output layer is its embedding. A config that does not tie them gets it under both names.
     """
     reader, links = CheckpointReader(checkpoint), links_of(config)
     stored_keys = {key for key in reader.shapes if "optimizer." not in key and not key.startswith("mtp.")}
-    places = [locate(link, stored_keys) for link in links]
+    places = [(EMBEDDING, ()) if tied and link.key == OUTPUT else locate(link, stored_keys) for link in links]
     if extra := sorted(stored_keys - {place[0] for place in places if place}):
         raise ConfigError(f"This model cannot be exported: {config.model_type} has no place for {extra[0]}.")
     for link, place in zip(links, places, strict=True):
@@ -128,11 +125,13 @@ def export_weights(
             tensor = read(*place) if place else torch.zeros(link.zeros_if_absent or ())
             if link.key in (EMBEDDING, OUTPUT):
                 tensor = tensor[: config.vocab_size]
+            if not (tensor.is_meta or tensor.isfinite().all()):
+                raise ConfigError(f"{link.key} is not finite in {checkpoint}. Export an earlier step.")
             if shift := is_zero_centred(link.key) - link.zero_centred:
                 tensor = (tensor.float() + shift).to(dtype or tensor.dtype)
             if dtype is not None and not link.keeps_dtype:
                 tensor = tensor.to(dtype)
-            if not (tensor.is_meta or tensor.isfinite().all()):
+            if dtype and not (tensor.is_meta or tensor.isfinite().all()):
                 raise ConfigError(f"{link.key} is not finite as {tensor.dtype}. Export with a wider --dtype.")
             yield from link.split(tensor).items()
             for name, shape in link.empty_tensors.items():

@@ -82,13 +82,17 @@ class KimiLinear(Family):
             flags.require("linear-value-head-dim", flags["linear-key-head-dim"])
         # The pattern gives the layers and their kinds, and no layer applies rotary embeddings.
         flags.accept("num-layers", "rotary-base", "rope-type")
-        return config | {
-            "num_hidden_layers": len(pattern) // 2,
-            "layer_types": ["linear_attention" if mixer == "K" else "full_attention" for mixer in pattern[::2]],
-            "mlp_layer_types": ["sparse" if mlp == "E" else "dense" for mlp in pattern[1::2]],
-            **copy_to_config(flags, _KDA_FIELDS),
-            **(experts.sigmoid_router_config(flags, model, "num_local_experts") if "E" in pattern else {}),
-        }
+        return (
+            config
+            | {
+                "num_hidden_layers": len(pattern) // 2,
+                "tie_word_embeddings": False,  # transformers never ties this family's, so a tied one goes out twice
+                "layer_types": ["linear_attention" if mixer == "K" else "full_attention" for mixer in pattern[::2]],
+                "mlp_layer_types": ["sparse" if mlp == "E" else "dense" for mlp in pattern[1::2]],
+                **copy_to_config(flags, _KDA_FIELDS),
+                **(experts.sigmoid_router_config(flags, model, "num_local_experts") if "E" in pattern else {}),
+            }
+        )
 
     def other_spellings(self, config: PreTrainedConfig) -> dict[str, Any]:
         kinds = list(enumerate(config.layer_types, 1))

@@ -16,6 +16,9 @@ from yunmo_megatron.model.families.qwen3_next import Qwen3Next, expert_fields, p
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
 
+_OUTER_FIELDS = "tie_word_embeddings", "quantization_config", "bos_token_id", "eos_token_id", "pad_token_id"
+"""Fields of the whole model's config that hold for its text model too. The whole model decides on tying."""
+
 
 class Qwen3_5(Qwen3Next):
     model_type = "qwen3_5_text"
@@ -27,7 +30,11 @@ class Qwen3_5(Qwen3Next):
     def text_fields(self, content: Mapping[str, Any]) -> dict[str, Any]:
         if content["model_type"] == self.model_type:
             return dict(content)
-        return {**content["text_config"], "tie_word_embeddings": content.get("tie_word_embeddings", False)}
+        text = content["text_config"]
+        outer = {name: content[name] for name in _OUTER_FIELDS if content.get(name) is not None}
+        return text | {
+            name: own for name, own in outer.items() if name == "tie_word_embeddings" or text.get(name) is None
+        }
 
     def sparse_layers(self, config: PreTrainedConfig) -> list[bool]:
         return [False] * config.num_hidden_layers

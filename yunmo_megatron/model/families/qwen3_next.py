@@ -55,7 +55,7 @@ class Qwen3Next(Family):
             **decoder.copy_to_flags(config, _MIXER_FIELDS),
             **dict.fromkeys((*_ATTENTION_FLAGS, "group-query-attention", "apply-layernorm-1p"), True),
             "num-query-groups": config.num_key_value_heads,
-            **rotary_flags(rope, config.max_position_embeddings),
+            **rotary_flags(rope, config.max_position_embeddings, hybrid=True),
             "rotary-percent": float(share),
             "disable-bias-linear": True,
             **(_expert_flags(config) if "E" in pattern else {}),
@@ -87,7 +87,7 @@ class Qwen3Next(Family):
             "layer_types": [kinds[mixer] for mixer in pattern[::2]],
             "num_key_value_heads": groups if flags["group-query-attention"] else flags["num-attention-heads"],
             **decoder.copy_to_config(flags, _MIXER_FIELDS),
-            "rope_parameters": rope_parameters(flags) | {"partial_rotary_factor": share},
+            "rope_parameters": rope_parameters(flags, hybrid=True) | {"partial_rotary_factor": share},
             "partial_rotary_factor": share,
             **self.mlp_fields(flags, [mlp == "E" for mlp in pattern[1::2]]),
         }

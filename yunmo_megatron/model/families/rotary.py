@@ -13,13 +13,18 @@ _BETAS = {"beta_fast": 32.0, "beta_slow": 1.0}
 """YaRN's defaults, in transformers and in Megatron."""
 
 
-def rotary_flags(rope: Rope, positions: int) -> dict[str, Any]:
-    """For ordinary attention. `positions` is the config's `max_position_embeddings`."""
+def rotary_flags(rope: Rope, positions: int, *, hybrid: bool = False) -> dict[str, Any]:
+    """For ordinary attention.
+
+    Args:
+        positions: The config's `max_position_embeddings`.
+        hybrid: The model is Megatron's hybrid one, which ignores the flags of Llama 3's scaling.
+    """
     flags = _base_flag(rope) | {"position-embedding-type": "rope"}
     match rope["rope_type"]:
         case "default":
             return flags
-        case "llama3" if all(rope[key] == value for key, value in _LLAMA3_SCALING.items()):
+        case "llama3" if not hybrid and all(rope[key] == value for key, value in _LLAMA3_SCALING.items()):
             return flags | {"use-rope-scaling": True, "rope-scaling-factor": rope["factor"]}
         case "linear" if not rope["factor"] % 1:
             return flags | {"rotary-seq-len-interpolation-factor": int(rope["factor"])}
@@ -34,7 +39,7 @@ def rotary_flags(rope: Rope, positions: int) -> dict[str, Any]:
     refuse_import(f"the rotary scaling {dict(rope)}")
 
 
-def rope_parameters(flags: FlagReader) -> dict[str, Any]:
+def rope_parameters(flags: FlagReader, *, hybrid: bool = False) -> dict[str, Any]:
     """The inverse of `rotary_flags`."""
     flags.require("position-embedding-type", "rope", "yarn")
     flags.accept("rope-type")  # only MLA reads it
@@ -44,7 +49,9 @@ def rope_parameters(flags: FlagReader) -> dict[str, Any]:
         betas = {key: flags[f"yarn-{key.replace('_', '-')}"] or default for key, default in _BETAS.items()}
         rope |= _yarn_parameters(flags, flags["yarn-original-max-position-embeddings"] or 4096) | betas
         return rope | ({"truncate": False} if flags["no-yarn-correction-range-round-to-int"] else {})
-    if flags["use-rope-scaling"]:
+    if hybrid:
+        flags.accept("use-rope-scaling", "rope-scaling-factor")
+    elif flags["use-rope-scaling"]:
         return rope | {"rope_type": "llama3", "factor": float(flags["rope-scaling-factor"]), **_LLAMA3_SCALING}
     if factor := flags["rotary-seq-len-interpolation-factor"]:
         return rope | {"rope_type": "linear", "factor": float(factor)}
