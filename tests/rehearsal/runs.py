@@ -30,6 +30,11 @@ OPERATIONS = {  # each operator's name in a rehearsal, and which of its argument
 }
 
 
+def fill_new_memory_with_nan():
+    """A GPU's allocator hands out what earlier tensors left, where a CPU's mostly has zeros."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+
+
 def rehearse(arguments, status=0, **options):
     with tempfile.TemporaryDirectory() as folder:
         statuses, output = yunmo(f"rehearse --json --log-dir {folder} {arguments}", **options)

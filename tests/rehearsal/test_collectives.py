@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from tests.rehearsal.runs import real_collectives, rehearse, totals
+from tests.rehearsal.runs import fill_new_memory_with_nan, real_collectives, rehearse, totals
 from tests.runs import CP, EP, PP, TP
 
 SHORT = "--seq-length 32 --micro-batch-size 1"
@@ -47,3 +47,16 @@ def test_any_rank_in_whole_steps_of_a_ring():
     (own,) = rehearse(f"{flags} --world-size 2 --rank 1 --whole-steps")["ranks"]
     (step,) = own["measured"]["steps"]
     assert step["micro_batches"] == 5 and dict(totals(step["collectives"])) == dict(real_collectives(flags, 2)[1])
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        f"--recipe tiny-moe --hybrid-layer-pattern KE|+E {PP} 2 {TP} 2 --sequence-parallel {EP} 2 --rank 14",
+        f"--recipe tiny-dense --num-layers 1 {TP} 4 --tp-2d --tp-x 2 --tp-y 2 --rank 3",
+    ],
+    ids=["muon's uneven exchange", "a shard of padding"],
+)
+def test_what_absent_ranks_would_send_keeps_the_gradient_finite(job):
+    flags = f"{job} {SHORT} --patch muonclip --use-distributed-optimizer --world-size 16 --global-batch-size 16"
+    assert not rehearse(flags, prepare=fill_new_memory_with_nan)["failed"]

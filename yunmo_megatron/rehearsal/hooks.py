@@ -19,6 +19,7 @@ from yunmo_megatron.rehearsal.stand_in import BACKEND
 from yunmo_megatron.rehearsal.state import state_bytes
 
 if TYPE_CHECKING:
+    from megatron.core.models.common.language_module.language_module import LanguageModule
     from megatron.core.optimizer import MegatronOptimizer
     from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
 
@@ -76,6 +77,28 @@ def keep_the_other_owners_matrices(
         for place, weight in zip(slot.split([weight.numel() for weight in weights]), weights, strict=True):
             place.view(weight.shape).copy_(weight.detach())
     return slots, work
+
+
+@patch.wrap("yunmo_patches.mcore.loss:real_vocab_size")
+def give_this_rank_a_real_token(original: Callable[..., int], settings: Settings, model: LanguageModule) -> int:
+    """The softmax sees this rank's rows alone, and in a small vocabulary they may all be padding."""
+    return max(original(model), model.tp_group.rank() * model.vocab_size // model.tp_group.size() + 1)
+
+
+@patch.before("yunmo_megatron.optim.sharded:_ExchangeBuffer._after", "self")
+def receive_shards_of_noise(arguments: dict[str, Any], settings: Settings) -> None:
+    """What Muon sends has another layout than what it receives, and its iteration diverges from a norm above 1."""
+    received = arguments["self"]
+    largest = max((len(slot) for slots in received.slots for slot in slots.values()), default=0)
+    received.buffer.normal_(std=max(largest, 1) ** -0.5)
+
+
+@patch.before("yunmo_megatron.optim.sharded:ShardedNewtonSchulz._compute", "self", "arrived")
+def give_each_shard_the_same_norm(arguments: dict[str, Any], settings: Settings) -> None:
+    """A shard arrives with its norm in a header, where noise would be any number."""
+    if norms := [arguments["self"]._header(slot) for slots in arguments["arrived"] for slot in slots.values()]:
+        torch._foreach_zero_(norms)
+        torch._foreach_add_(norms, 1.0)
 
 
 @patch.rewrite(
