@@ -19,9 +19,9 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from scripts.drill.agent import FOLDER
+from scripts.drill.agent import TORCHRUN, ForkedNode
 from scripts.drill.faults import STEPS_A_FAULT, Fault, answer_to, call_of, draw_faults, write_faults
-from scripts.drill.nodes import SCRIPTS, Host, Node, two_hosts, two_nodes
+from scripts.drill.nodes import Host, Node, two_hosts, two_nodes
 from yunmo_megatron.training.metrics import read_metrics
 
 JOB = (
@@ -125,18 +125,14 @@ def drill(folder: Path, count: int, seed: int, ranks_per_node: int = 1, stall_se
         return [*f"{JOB} {size} {more}".split(), *places]
 
     (broken := folder / "broken").mkdir(parents=True)
-    (torchrun := broken / "torchrun").write_text(f'#!/bin/sh\nexec "{sys.executable}" -m scripts.drill.agent "$@"\n')
+    (torchrun := broken / "torchrun").write_text(TORCHRUN)
     torchrun.chmod(0o755)
-    environment = [
-        f"{FOLDER}={broken}",
-        f"PATH={broken}{os.pathsep}{os.environ['PATH']}",
-        f"PYTHONPATH={os.pathsep.join([str(SCRIPTS.parent), *sys.path])}",
-    ]
+    environment = [f"PATH={broken}{os.pathsep}{os.environ['PATH']}"]
     own = [f"--ranks-per-node={ranks_per_node}", f"--restarts={3 * count}"]
     own += arguments(broken, f"{UNATTENDED} --stall-seconds {stall_seconds}")
     with two_hosts() as hosts:
         write_faults(broken, faults := draw_faults(count, seed, ranks_per_node, can_cut=bool(hosts[1].namespace)))
-        with two_nodes(hosts, broken, [own, own], environment) as nodes:
+        with two_nodes(hosts, broken, [own, own], environment, ForkedNode) as nodes:
             problems = Drill(broken, hosts, nodes, ranks_per_node).run([one for one in faults if one.kind != "batch"])
     skipped = " ".join(str(fault.step) for fault in faults if fault.kind == "batch")
     command = shlex.join(["train", *arguments(folder / "unbroken", skipped and f"--iterations-to-skip {skipped}")])

@@ -19,8 +19,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-_FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["tests.preload"])
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload(["tests.preload"])
 
 
 def free_port():
@@ -93,7 +93,7 @@ def launch(function, world=1, *args, backend=None, gpu=False, timeout=300, envir
 
 
 def _launch(function, world, args, backend, gpu, timeout, inherited, environment):
-    context, port = multiprocessing.get_context("fork") if gpu else _FORKS, free_port()
+    context, port = multiprocessing.get_context("fork") if gpu else FORKS, free_port()
     with tempfile.TemporaryDirectory() as name:
         folder, processes = Path(name), []
         for rank in range(world):

@@ -31,13 +31,16 @@ class Host:
 
 @dataclass
 class Node:
+    host: Host
     command: list[str]
     log: Path
     agent: subprocess.Popen[bytes] | None = None
+    pid: int | None = None
 
     def start(self) -> None:
         with self.log.open("a") as log:
             self.agent = subprocess.Popen(self.command, stdout=log, stderr=log)
+        self.pid = self.agent.pid
 
     @property
     def status(self) -> int | None:
@@ -45,9 +48,9 @@ class Node:
         return self.agent.poll()
 
     def kill(self) -> None:
-        if self.agent is None or self.status is not None:
+        if self.pid is None or self.status is not None:
             return
-        agent = psutil.Process(self.agent.pid)
+        agent = psutil.Process(self.pid)
         for process in [agent, *agent.children(recursive=True)]:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
@@ -78,7 +81,11 @@ def two_hosts() -> Iterator[list[Host]]:
 
 @contextmanager
 def two_nodes(
-    hosts: Sequence[Host], folder: Path, arguments: Sequence[Sequence[str]], environment: Sequence[str] = ()
+    hosts: Sequence[Host],
+    folder: Path,
+    arguments: Sequence[Sequence[str]],
+    environment: Sequence[str] = (),
+    kind: type[Node] = Node,
 ) -> Iterator[list[Node]]:
     """Each started by `launch_multinode.sh`, with its own `arguments`. `environment` holds words like `A=b`."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -88,7 +95,7 @@ def two_nodes(
         for host, own in zip(hosts, arguments, strict=True):
             options = f"--nodes 2 --rendezvous {hosts[0].address}:{port} --address {host.address}"
             command = host.command(*environment, str(SCRIPTS / "launch_multinode.sh"), *options.split(), *own)
-            nodes.append(Node(command, folder / f"node{len(nodes)}.log"))
+            nodes.append(kind(host, command, folder / f"node{len(nodes)}.log"))
             nodes[-1].start()
             stack.callback(nodes[-1].kill)
         yield nodes
