@@ -14,6 +14,7 @@ from tests.runs import EP, PP, TP, train, yunmo
 from tests.training.test_resume import MUON, assert_identical
 from yunmo_megatron.checkpoints.decisions import DECISIONS, BadStep, read_decisions, write_decisions
 from yunmo_megatron.checkpoints.files import complete_checkpoints, latest_checkpoint, step_of
+from yunmo_megatron.cli import main
 from yunmo_megatron.errors import ConfigError
 from yunmo_megatron.training.spikes import SpikeDetector
 
@@ -96,11 +97,16 @@ def ruin_a_weight_once(step):
     torch.nn.modules.module.register_module_forward_hook(hook)
 
 
-def test_a_rollback_mends_a_ruined_weight(tmp_path):
+def test_a_rollback_mends_a_ruined_weight_and_stays_in_its_own_history(tmp_path):
     command = f"{D} --train-iters 6 --save-interval 2"
     train(f"{command} --save {tmp_path}/expected --iterations-to-skip 4")
     train(f"{command} --save {tmp_path}/run --on-bad-step rollback", prepare=partial(ruin_a_weight_once, 4))
     assert_identical(tmp_path / "run", tmp_path / "expected")
+
+    command += f" --save {tmp_path}/run --on-bad-step rollback --ckpt-step 2 --save-interval 5 --exit-interval 5"
+    branch = train(command, prepare=not_finite(5))  # the checkpoints of steps 4 and 6 are of another history
+    assert branch.records[-1]["bad_step"]["checkpoint"] == 2
+    assert [step_of(path) for path in complete_checkpoints(tmp_path / "run")] == [2, 4, 5, 6]
 
 
 def test_a_rollback_to_a_damaged_checkpoint_removes_no_later_one(tmp_path):
@@ -116,6 +122,8 @@ def test_a_spike_is_reported_or_stops_the_run_also_just_after_a_restart(tmp_path
     assert bad_steps(train(f"{command} --on-bad-step stop --exit-interval 10")) == {}
     stopped = train(f"{command} --on-bad-step stop", prepare=spike, succeeds=False)
     assert bad_steps(stopped) == {11: "stop"} and "--iterations-to-skip 11 " in stopped.output
+    restarted = train(f"{command} --on-bad-step stop", succeeds=False)  # as a launcher would; the fault has gone
+    assert not restarted.records and "already stopped at step 11" in restarted.output
     reported = train(command, prepare=spike)
     assert bad_steps(reported) == {11: "report"} and "gradient norm spikes" in reported.output and all(reported.losses)
 
@@ -134,11 +142,13 @@ def test_the_run_stops_at_too_many_in_a_row_and_counts_across_a_restart(tmp_path
         ("--on-bad-step rollback", "needs --save"),
         ("--keep-checkpoints 2", "needs --save"),
         ("--on-bad-step rollback --save {} --no-save-optim", "cannot go back under --no-save-optim"),
+        ("--on-bad-step rollback --save {} --save-interval 1 --save-retain-interval 2", "Add --keep-checkpoints 1"),
         ("--on-bad-step skip --rollback-steps 2", "needs --on-bad-step rollback"),
         ("--spike-sigmas nan", "must be above 0"),
     ],
 )
-def test_options_that_cannot_work_are_refused(tmp_path, flags, message):
+def test_options_that_cannot_work_are_refused_by_plan_too(tmp_path, capsys, flags, message):
+    assert main(f"plan {D} {flags.format(tmp_path)}".split()) == 2 and message in capsys.readouterr().err
     run = train(f"{D} {flags.format(tmp_path)}", succeeds=False)
     assert run.statuses == [2] and message in run.output
 

@@ -1,70 +1,108 @@
-"""A rank that stops is named, and the job ends. Slow saves are no stalls."""
+"""A rank that stops is named, and the job ends. Compiling and saving are no stalls."""
 
 import os
 import signal
 import socket
+import sys
 import time
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 
+from tests.ranks import in_a_process
 from tests.runs import PP, TP, train
 from yunmo_megatron.training.slow_ranks import slowest
 
 D = "--recipe tiny-dense --num-layers 2 --seq-length 32 --micro-batch-size 1 --global-batch-size 6 --train-iters 3"
 
 
-def in_step_2(rank, fault):
+def in_step(step, rank, fault):
     import torch
     from megatron.training.global_vars import get_train_state
 
     def hook(module, args):
-        if get_train_state().iteration == 1 and os.environ["RANK"] == str(rank):
+        if get_train_state().iteration + 1 == step and os.environ["RANK"] == str(rank):
+            handle.remove()
             fault()
 
-    torch.nn.modules.module.register_module_forward_pre_hook(hook)
+    handle = torch.nn.modules.module.register_module_forward_pre_hook(hook)
 
 
 def freeze():
     os.kill(os.getpid(), signal.SIGSTOP)
 
 
+def freeze_in_the_first_step():
+    from yunmo_megatron.training import stalls
+
+    stalls._SHARE_OF_TIMEOUT = 4 / 600  # --distributed-timeout-minutes takes no fraction
+    in_step(1, 1, freeze)
+
+
 def wait_for_a_dead_file_server():
     time.sleep(200)
 
 
+def hang_at_the_metrics_file():
+    """Rank 0 writes it just before a save, in which the other rank then waits."""
+    sys.addaudithook(lambda event, args: event == "open" and args[1] == "a" and wait_for_a_dead_file_server())
+
+
 @pytest.mark.parametrize(
-    ("world", "layout", "rank", "fault", "words"),
+    ("world", "flags", "prepare", "rank", "words"),
     [
-        (3, "", 1, freeze, "does not answer, so its process is frozen"),
-        (2, f"{TP} 2", 0, freeze, "the store there does not answer"),
-        (2, f"{TP} 2", 1, wait_for_a_dead_file_server, "in wait_for_a_dead_file_server"),
-        (2, f"{PP} 2", 0, wait_for_a_dead_file_server, "in wait_for_a_dead_file_server"),
+        (3, "", freeze_in_the_first_step, 1, "does not answer, so its process is frozen"),
+        (2, f"{TP} 2", partial(in_step, 2, 0, freeze), 0, "the store there does not answer"),
+        (2, f"{TP} 2 --save {{}} --save-interval 2", partial(in_step, 2, 0, hang_at_the_metrics_file), 0, "in append"),
+        (2, f"{PP} 2", partial(in_step, 2, 1, wait_for_a_dead_file_server), 1, "in wait_for_a_dead_file_server"),
     ],
-    ids=["frozen", "the-stores-host", "stuck", "pipeline"],
+    ids=["frozen", "the-stores-host", "before-a-save", "pipeline"],
 )
-def test_the_rank_that_stopped_is_named(world, layout, rank, fault, words):
-    run = train(f"{D} {layout} --stall-seconds 4", world, succeeds=False, prepare=partial(in_step_2, rank, fault))
+def test_the_rank_that_stopped_is_named(tmp_path, world, flags, prepare, rank, words):
+    run = train(f"{D} {flags.format(tmp_path)} --stall-seconds 4", world, succeeds=False, prepare=prepare)
     host = "127.0.0.1" if "store" in words else socket.gethostname()
-    assert f"since step 1. Rank {rank} on {host} has stopped" in run.output and words in run.output
-    assert run.output.count("error: ") == 1 and len(run.losses) == 1
+    assert f"Rank {rank} on {host} has stopped" in run.output and words in run.output
+    assert run.output.count("error: ") == 1 and len(run.losses) == (prepare is not freeze_in_the_first_step)
 
 
-def save_slowly():
+def compile_and_then_save_slowly():
+    """The compiler is done before the roll call, and the step is not."""
+
     def slow(descriptor):
         os.fsync = real
-        time.sleep(12)
+        time.sleep(6.5)
         real(descriptor)
 
-    if os.fsync.__name__ == "fsync":
-        real, os.fsync = os.fsync, slow
+    real, os.fsync = os.fsync, slow
+    exec(compile("def compile(): time.sleep(3)\ncompile()", "/triton/compiler.py", "exec"), {"time": time})
+    time.sleep(3)
 
 
-def test_a_slow_save_is_no_stall(tmp_path):
-    run = train(
-        f"{D} --stall-seconds 8 --save {tmp_path} --save-interval 2", 2, prepare=partial(in_step_2, 1, save_slowly)
-    )
+def test_compiling_and_saving_are_no_stalls_and_the_rank_is_named(tmp_path):
+    command = f"{D} --stall-seconds 5 --save {tmp_path} --save-interval 2"
+    run = train(command, 2, prepare=partial(in_step, 2, 1, compile_and_then_save_slowly))
     assert len(run.losses) == 3
+    assert f"Rank 1 on {socket.gethostname()} is saving" in run.output
+
+
+def seconds_until_a_roll_and_until_overdue(steps):
+    from yunmo_megatron.training.stalls import StallWatch
+
+    watch = StallWatch(None, None, print, print)
+    watch.slow_work_at = 0
+    watch.near_timeout, context = 450, SimpleNamespace(train_state=SimpleNamespace(iteration=0))
+    found = []
+    for seconds in steps:
+        watch.progressed_at = time.monotonic() - seconds
+        watch.on_train_step_end(context)
+        found += [moment - watch.progressed_at for moment in (watch.deadline, watch.overdue_at)]
+    return found
+
+
+def test_a_long_step_does_not_put_the_roll_past_the_timeout_of_a_collective():
+    found = in_a_process(seconds_until_a_roll_and_until_overdue, [300, 10, 200, 10])
+    assert found == pytest.approx([450, 1500, 450, 450, 450, 1000, 450, 1000], rel=0.01)
 
 
 def lag_on_rank_1():

@@ -28,6 +28,8 @@ class BadStep:
     """None, like the loss, if it was not finite or not measured."""
     ranks: list[int] = field(default_factory=list)
     """The first few ranks whose own loss was not finite."""
+    command: str | None = None
+    """With a stop, a digest of the run's settings. The same command stops again, and any other tries the step."""
 
     @property
     def passed_over(self) -> range:

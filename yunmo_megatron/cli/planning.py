@@ -8,7 +8,7 @@ from dataclasses import asdict
 from typing import Any
 
 from yunmo_megatron.api import visible_device
-from yunmo_megatron.cli.training import recipe_layers
+from yunmo_megatron.cli.training import launch_options, recipe_layers
 from yunmo_megatron.description import Device, Run
 from yunmo_megatron.errors import ConfigError
 from yunmo_megatron.model.layers import CannotEstimate
@@ -50,6 +50,7 @@ def plan(args: Namespace) -> None:
     if planned.lacks_a_gpu:
         planned = make_plan(planned.layers, lambda: "cuda", check)
         planned.notes.append("This recipe needs a GPU, so the plan is for one. To run on CPU, add --patch cpu.")
+    launch_options(args).check(planned.flags)
     choose_data(planned, prepare=False)
     choose_flags(planned)
     world = world_of(planned)

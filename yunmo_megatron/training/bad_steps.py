@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +14,11 @@ from megatron.training.global_vars import get_run_config, get_train_state
 from yunmo_megatron.checkpoints.decisions import DECISIONS, BadStep, Cause, read_decisions, write_decisions
 from yunmo_megatron.errors import TrainingError
 from yunmo_megatron.registry.agreement import ranks_in_words
+from yunmo_megatron.registry.manifest import digest
 from yunmo_megatron.training.firing import from_rank_zero
 from yunmo_megatron.training.guard import UpdateGate
 from yunmo_megatron.training.options import BadStepPolicy
-from yunmo_megatron.training.saved import SavedCheckpoints
+from yunmo_megatron.training.saved import SavedCheckpoints, settings_of
 from yunmo_megatron.training.spikes import SpikeDetector
 from yunmo_megatron.training.step_state import StepState
 
@@ -40,6 +42,11 @@ class BadSteps(Callback):
         self.on_stop: Callable[[BadStep], None] = lambda bad: None
         self.gate: UpdateGate | None = None
         self.state: StepState | None = None
+        self.command = ""
+
+    def set_command(self, manifest: Mapping[str, Any]) -> None:
+        """`manifest` is what this run's checkpoints will record."""
+        self.command = digest(settings_of(manifest) | {"bad steps": asdict(self.policy)})
 
     def continue_from(self, manifest: Mapping[str, Any]) -> None:
         """With the recent steps that a checkpoint's manifest records, the run judges as the unbroken one did."""
@@ -61,7 +68,7 @@ class BadSteps(Callback):
         if self.gate and self.policy.action in ("skip", "rollback"):
             self.state = StepState(context.model, context.optimizer)
         if folder := self.saved.folder:
-            self.decisions = {bad.step: bad for bad in from_rank_zero(lambda: read_decisions(folder))}
+            self.decisions = {bad.step: bad for bad in from_rank_zero(lambda: self._read(folder))}
             ahead = sorted(step for step in self.decisions if step > context.train_state.iteration)
             if ahead := [step for step in ahead if self.passes_over(step)]:
                 self.say(
@@ -150,8 +157,20 @@ class BadSteps(Callback):
         else:
             bad.first_step = max(first, bad.checkpoint + 1)
 
+    def _read(self, folder: Path) -> list[BadStep]:
+        """A launcher restarts a run that has stopped, too. That must not train up to the bad step again and again."""
+        decisions = read_decisions(folder)
+        for bad in decisions:
+            if bad.command == self.command and bad.step > get_train_state().iteration:
+                raise TrainingError(
+                    f"This command has already stopped at step {bad.step}, for a bad step ({bad.cause}), so it does "
+                    f"not train up to it again. {self._remedies(bad)} To try the step again as it is, remove its "
+                    f"entry from {folder / DECISIONS}."
+                )
+        return decisions
+
     def _store(self, bad: BadStep) -> None:
-        self.decisions[bad.step] = bad
+        self.decisions[bad.step] = replace(bad, command=self.command) if bad.action == "stop" else bad
         if folder := self.saved.folder:
             if dist.get_rank() == 0:
                 self._write(folder)
@@ -179,16 +198,16 @@ class BadSteps(Callback):
         assert self.gate
         if self.policy.action:
             self.on_stop(bad)
-        skipped = sorted({*get_run_config().train.iterations_to_skip, bad.step})
         untouched = "The checkpoints" if self.gate.too_late else "The weights, the optimizer and the checkpoints"
+        return TrainingError(f"{finding} {untouched} are untouched. {self._remedies(bad)}")
+
+    def _remedies(self, bad: BadStep) -> str:
+        skipped = " ".join(map(str, sorted({*get_run_config().train.iterations_to_skip, bad.step})))
         advice = {
             None: " --on-bad-step skip does so without stopping.",
             "stop": " A higher --spike-sigmas lets such a step through." * (bad.cause != "non_finite"),
         }.get(self.policy.action, " If the data has changed for good, resume without --on-bad-step for some steps.")
-        return TrainingError(
-            f"{finding} {untouched} are untouched. Lower --lr, or resume with "
-            f"--iterations-to-skip {' '.join(map(str, skipped))} to pass over this batch.{advice}"
-        )
+        return f"Lower --lr, or resume with --iterations-to-skip {skipped} to pass over this batch.{advice}"
 
 
 def _if_finite(value: float | None) -> float | None:

@@ -56,7 +56,7 @@ def patch_table(selection: Selection, notes: Mapping[str, Sequence[str]], backen
 
 
 class Display:
-    """Only rank 0 shows anything but errors."""
+    """Only rank 0 shows anything but errors and warnings."""
 
     def __init__(self, rank: int, *, notes_to_stderr: bool = False) -> None:
         sys.stdout.flush()
@@ -90,9 +90,13 @@ class Display:
         if self.log and isinstance(message, str):
             print(f"[yunmo] {message}", flush=True)
 
+    def warn(self, message: str) -> None:
+        """From any rank."""
+        print(message, file=self.errors, flush=True)
+
     def fail(self, message: str) -> None:
         self.stop()
-        print(message, file=self.errors, flush=True)
+        self.warn(message)
 
     def start(self, step: int, last_step: int) -> None:
         self._first_step, self._last_step = step, last_step

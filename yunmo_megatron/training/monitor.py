@@ -235,4 +235,4 @@ class Monitor(Callback):
 
 
 def _without_step(bad: BadStep) -> dict[str, Any]:
-    return {key: value for key, value in asdict(bad).items() if key != "step"}
+    return {key: value for key, value in asdict(bad).items() if key not in ("step", "command")}

@@ -60,3 +60,8 @@ class LaunchOptions:
             raise ConfigError(f"Megatron cannot pass over a step under --{flag}. Drop it, or use --on-bad-step stop.")
         if action == "rollback" and (flag := next(filter(flags.get, _UNABLE_TO_RELOAD), None)):
             raise ConfigError(f"A running job cannot go back under --{flag}. Drop it, or use --on-bad-step skip.")
+        if action == "rollback" and flags.get("save-retain-interval") and not self.keep_checkpoints:
+            raise ConfigError(
+                "Under --save-retain-interval, Megatron removes a checkpoint before the next is known to be good, so a "
+                "rollback could not return to it. Add --keep-checkpoints 1, which spares both."
+            )

@@ -32,10 +32,17 @@ class SavedCheckpoints(Callback):
         self.sound_step = 0
         self.unproven: int | None = None
         """A checkpoint that, once it is known to be good, lets an older one go."""
+        self.first_step, self.inherited = 0, set[int]()
+        """The step at which this job began, and the checkpoints that it found and has not written anew."""
 
     def on_setup_start(self, context: CallbackContext) -> None:
         if self.start.checkpoint is not None and self.start.manifest is not None:
             check_checkpoint(self.start.checkpoint, self.start.manifest, self.device)
+
+    def on_train_start(self, context: CallbackContext) -> None:
+        self.first_step = context.train_state.iteration
+        if self.folder and dist.get_rank() == 0:
+            self.inherited = set(map(files.step_of, files.complete_checkpoints(self.folder)))
 
     def on_sound_step(self, step: int) -> None:
         self.sound_step = step
@@ -44,6 +51,7 @@ class SavedCheckpoints(Callback):
 
     def on_checkpoint_saved(self, context: CallbackContext) -> None:
         step = context.durable_iteration
+        self.inherited.discard(step)
         ended = step >= get_run_config().train.train_iters and self.sound_step == step
         self._prune(step + 1 if ended else self.sound_step - self.margin)
 
@@ -79,24 +87,25 @@ class SavedCheckpoints(Callback):
             pruning.remove(folder, [files.checkpoint_path(folder, step) for step in later])
 
     def _steps(self) -> list[int]:
-        """Of the complete checkpoints up to the latest. After a `--ckpt-step`, later ones are of another history."""
+        """Of the complete checkpoints of this run's own history.
+
+        After a `--ckpt-step` or an edit of the tracker, those that lay ahead of the job's start are of another.
+        """
         assert self.folder
-        latest = files.latest_checkpoint(self.folder)
         steps = map(files.step_of, files.complete_checkpoints(self.folder))
-        return [step for step in steps if latest and step <= files.step_of(latest)]
+        return [step for step in steps if step <= self.first_step or step not in self.inherited]
 
     def _can_return_to(self, step: int) -> bool:
         """Whether loading all of it gives a state of this run, and not of one that had other settings."""
         assert self.folder
         path, loading = files.checkpoint_path(self.folder, step), get_run_config().checkpoint
         start = self.start.checkpoint
-        if start is None or start.parent.resolve() != self.folder.resolve() or step > files.step_of(start):
+        if start is None or step not in self.inherited:
             return True
         if not (loading.load_optim and loading.load_rng) or loading.override_ckpt_iteration is not None:
             return False
-        return path.name == start.name or _settings(files.read_manifest(path, check_files=False)) == _settings(
-            self.start.manifest
-        )
+        manifest = files.read_manifest(path, check_files=False)
+        return path.name == start.name or settings_of(manifest) == settings_of(self.start.manifest)
 
     def _prune(self, good_before: int) -> None:
         if not (self.keep and self.folder) or dist.get_rank() != 0:
@@ -110,5 +119,6 @@ class SavedCheckpoints(Callback):
         pruning.remove(self.folder, [*(files.checkpoint_path(self.folder, step) for step in spare), *cut_short])
 
 
-def _settings(manifest: Mapping[str, Any] | None) -> list[object]:
-    return [(manifest or {}).get(section) for section in ("megatron", "patches", "datasets")]
+def settings_of(manifest: Mapping[str, Any] | None) -> dict[str, object]:
+    """The parts of a manifest that the command decides."""
+    return {section: (manifest or {}).get(section) for section in ("megatron", "patches", "datasets")}

@@ -42,7 +42,7 @@ class Supervision:
         )
         self.later: list[Callback] = []
         """The callbacks that `begin` adds."""
-        stalls = StallWatch(options.stall_seconds, rank.meeting.store, display.fail)
+        stalls = StallWatch(options.stall_seconds, rank.meeting.store, display.fail, display.warn)
         slow_ranks = SlowRankWatch(device, monitor.on_slow_rank)
         rank.held.enter_context(stalls)
         rank.held.callback(monitor.recorder.flush)  # an error in an evaluation does not lose the step's record
@@ -64,6 +64,7 @@ class Supervision:
         job.checkpoint, job.manifest = start.checkpoint, lambda: manifest
         self.saved.start, self.saved.folder = start, Path(folder) if folder and "://" not in folder else None
         self.progress.start_from(plan, start)
+        self.bad_steps.set_command(manifest)
         if start.manifest and not (start.weights_only or self.progress.begins_stage):
             self.bad_steps.continue_from(start.manifest)
         new_tokens = NewTokens(run, start, manifest["tokenizer"], job.say)
