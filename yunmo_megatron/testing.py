@@ -10,8 +10,9 @@ from functools import cache
 from pathlib import Path
 
 from yunmo_megatron.config.recipe import Recipe
+from yunmo_megatron.errors import ConfigError
 from yunmo_megatron.registry import Catalog, Patch
-from yunmo_megatron.verification.requests import Request, recipes_of, sides_of
+from yunmo_megatron.verification.requests import Against, Request, recipes_of, sides_of
 from yunmo_megatron.verification.results import Report
 from yunmo_megatron.verification.setups import Script
 from yunmo_megatron.verification.wording import report_lines
@@ -45,7 +46,7 @@ def assert_equivalent(
 
     Args:
         flags: As for `yunmo train`: `--recipe`, `--patch`, `--no-patch`, `--set` and Megatron's flags.
-        patches: Patches to switch on as well. They need not be installed.
+        patches: Patches to switch on as well. They need not be installed. One that never fires is a `ConfigError`.
         against: Flags that turn the job into the reference, in place of the plain model.
         script: Your own training script, which is started as `yunmo run` starts it.
         script_arguments: Those of its arguments that are not Megatron's.
@@ -59,19 +60,26 @@ def assert_equivalent(
     __tracebackhide__ = True
     *recipes, typed = recipes_of(flags)
     installed = Catalog.installed().patches
+    own_script = None if script is None else Script(Path(script), tuple(script_arguments))
     request = Request(
         layers=[*recipes, Recipe(switches={patch.name: "on" for patch in patches}), typed],
-        against=None if against is None else recipes_of(against),
+        against=None if against is None else Against.of(against, own_script),
         world=world_size,
         steps=steps,
         shrink=shrink,
         blame=blame,
-        script=None if script is None else Script(Path(script), tuple(script_arguments)),
+        script=own_script,
         extra_patches=tuple(patch for patch in patches if installed.get(patch.name) is not patch),
     )
     report = _helper().submit(_verify, cloudpickle.dumps(request), sys.path, dict(os.environ), Path.cwd()).result()
     if not report.equal:
         raise NotEquivalent(report)
+    for patch in patches:
+        if all(f"{patch.name}.{change}" in report.unfired for change in patch.change_names):
+            raise ConfigError(
+                f"Patch '{patch.name}' never fired, so the comparison says nothing about it. Give flags under which "
+                "it has work to do."
+            )
     return report
 
 

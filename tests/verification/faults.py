@@ -38,7 +38,10 @@ def shift_rows(original, settings, self, *args, **kwargs):
     return original(self, *args, **kwargs).roll(self.cp_group.rank(), 0)
 
 
-leaking_state = Patch("leaking-state", "The second KDA layer carries its state from one document into the next")
+# It and `coarse_logits` declare what the plain model's own patches do, and must still be left out of that.
+leaking_state = Patch(
+    "leaking-state", "The second KDA layer carries its state into the next document", provides=["packed-documents"]
+)
 
 
 @leaking_state.wrap(f"{KDA}.forward")
@@ -66,12 +69,12 @@ def scaled_gradient(factor, first_step=1):
     return patch
 
 
-stuck_weight = Patch("stuck-weight", "One weight of the first layer is never updated")
+stuck_weight = Patch("stuck-weight", "A norm of the first layer is never updated")
 
 
 @stuck_weight.after(f"{LAYER}.__init__")
 def choose_the_weight(layer, settings):
-    settings.state.setdefault("weight", layer.mlp.linear_fc2.weight)
+    settings.state.setdefault("weight", layer.input_layernorm.weight)
 
 
 @stuck_weight.wrap(f"{OPTIMIZER}.step_with_ready_grads")
@@ -108,9 +111,42 @@ def as_rank_zero(arguments, settings):
     arguments["data_parallel_rank"] = 0
 
 
-coarse_logits = Patch("coarse-logits", "An fp32 model's last hidden state passes through bf16")
+coarse_logits = Patch("coarse-logits", "An fp32 model's last hidden state passes through bf16", device="cpu")
 
 
 @coarse_logits.wrap("megatron.core.transformer.transformer_block:TransformerBlock.forward")
 def round_to_bf16(original, settings, self, *args, **kwargs):
     return original(self, *args, **kwargs).to(torch.bfloat16).float()
+
+
+no_norm = Patch("no-norm", "The gradient norm is 0, so nothing would ever be clipped")
+
+
+@no_norm.after("megatron.core.optimizer.clip_grads:get_grad_norm_fp32")
+def make_it_zero(norm, settings):
+    return 0 * norm
+
+
+lost_weight = Patch("lost-weight", "The second layer lacks a norm")
+
+
+@lost_weight.after(f"{LAYER}.__init__")
+def drop_the_norm(layer, settings):
+    if layer.layer_number == 2:
+        layer.pre_mlp_layernorm = torch.nn.Identity()
+
+
+no_experts = Patch("no-experts", "A layer of experts calls neither them nor its router")
+
+
+@no_experts.wrap("megatron.core.transformer.moe.moe_layer:MoELayer.forward")
+def pass_through(original, settings, self, hidden_states, *args, **kwargs):
+    return hidden_states, None
+
+
+own_dropout = Patch("own-dropout", "Sets dropout, whatever the flags say")
+
+
+@own_dropout.after(f"{LAYER}.__init__")
+def set_dropout(layer, settings):
+    layer.config.hidden_dropout = 0.1

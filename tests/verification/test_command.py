@@ -41,12 +41,52 @@ def test_against_other_maths_it_differs_where_they_begin():
     assert (first["step"], first["kind"], first["layer"]) == (1, "output", "decoder.layers.0")
 
 
-def test_a_script_of_the_users_own(short_documents, tmp_path):
-    stock = "--vocab-size 257 --max-position-embeddings 32 --split 100,0,0 --eval-interval 9"
-    data = f"--data-path {short_documents} --data-cache-path {tmp_path} --dataloader-inter-document-masking"
-    assert verify(f"--script {SCRIPT} {DENSE} {stock} {data} --calculate-per-token-loss {CP} 2 --patch ulysses")[
-        "equal"
-    ]
+@pytest.fixture
+def for_a_script(short_documents, tmp_path):
+    stock = "--vocab-size 257 --max-position-embeddings 32 --split 100,0,0 --eval-interval 9 --calculate-per-token-loss"
+    return f"{DENSE} {stock} --data-path {short_documents} --data-cache-path {tmp_path}"
+
+
+def edited_script(folder, old, new):
+    text, path = SCRIPT.read_text(), folder / "edited.py"
+    assert old in text
+    path.write_text(text.replace(old, new))
+    return path
+
+
+def test_a_script_of_the_users_own_runs_on_both_sides(for_a_script):
+    report = verify(f"--script {SCRIPT} {for_a_script} --dataloader-inter-document-masking {CP} 2 --patch ulysses")
+    assert report["not_covered"]["on_both_sides"] == ["compat", "cpu", "attention-init", str(SCRIPT)]
+    assert report["equal"] and not report["not_covered"]["on_one_side"]
+
+
+def test_a_scripts_fault_under_every_layout_shows_against_train(for_a_script, tmp_path):
+    script = edited_script(tmp_path, "return losses,", "return losses * 1.005,")
+    first = verify(f"--script {script} {for_a_script} --against --no-script", status=1)["first_difference"]
+    assert (first["step"], first["kind"]) == (1, "loss") and first["error"] == pytest.approx(0.005, rel=0.01)
+
+
+WRAPPED = """
+from megatron.core.models.gpt import GPTModel, gpt_layer_specs
+from megatron.core.transformer import MegatronModule
+
+class Wrapped(MegatronModule):
+    def __init__(self, **_):
+        super().__init__(arguments.core_transformer_config_from_args(args))
+        spec = gpt_layer_specs.get_gpt_layer_local_spec(normalization="RMSNorm")
+        self.inner = GPTModel(self.config, spec, 512, 32, position_embedding_type="rope")
+        self.forward, self.set_input_tensor = self.inner.forward, self.inner.set_input_tensor
+        self.pg_collection = self.inner.pg_collection
+
+pretrain(config, datasets, ModelType.encoder_or_decoder, forward_step, Wrapped)
+"""
+
+
+def test_of_a_model_without_a_decoder_the_gradients_are_compared(for_a_script, tmp_path):
+    script = edited_script(tmp_path, SCRIPT.read_text().splitlines()[-1], WRAPPED)
+    report = verify(f"--script {script} {for_a_script} {TP} 2")
+    assert report["equal"] and "No layer's output is compared" in " ".join(report["notes"])
+    assert {check["kind"] for check in report["checks"]} == {"weight", "loss", "gradient", "norm", "update"}
 
 
 @pytest.mark.parametrize(
@@ -56,6 +96,7 @@ def test_a_script_of_the_users_own(short_documents, tmp_path):
         (f"{DENSE} --script absent.py", "does not exist"),
         (f"{DENSE} --load {Path(__file__).parent}", "holds no checkpoint"),
         (f"{DENSE} --against ''", "changes nothing"),
+        (f"{DENSE} --against '--script absent.py'", "does not exist"),
         (f"{DENSE} --against '--seq-length 64'", "the same batches"),
         (f"{DENSE} {PP} 2 --world-size 3", "there are 3"),
         ("--recipe kimi-linear-48b --patch cpu", "--shrink"),

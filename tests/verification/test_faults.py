@@ -3,10 +3,13 @@
 import math
 
 import pytest
+import torch
 
+from tests.ranks import in_a_process
 from tests.runs import CP, PP, TP
 from tests.training.test_layouts import MLA, TIED
 from tests.verification import faults
+from yunmo_megatron import ConfigError, apply
 from yunmo_megatron.testing import NotEquivalent, assert_equivalent
 
 BATCH = "--seq-length 32 --micro-batch-size 1 --global-batch-size 2"
@@ -60,10 +63,18 @@ def test_pytorchs_own_16_bit_sums_on_a_cpu(short_documents):
     assert first_difference(report_on(f"{flags} --no-patch cpu.sum_gradients_in_fp32")).startswith("step 1 gradient")
 
 
-def test_pytorchs_own_norm_of_a_large_gradient_on_a_cpu():
-    flags = f"{DENSE} --num-layers 1 --hidden-size 1024 --ffn-hidden-size 2048"
-    assert_equivalent(f"{BATCH} {flags}")
-    assert first_difference(report_on(f"{flags} --no-patch cpu.take_norms_in_fp64")) == "step 1 norm None"
+def _norm_in_the_plain_model(gradient):
+    from megatron.core import utils
+
+    with apply(["cpu"]):
+        return float(utils.local_multi_tensor_l2_norm(None, None, [[gradient]], False)[0])
+
+
+def test_the_plain_models_norm_of_a_large_gradient_is_exact():
+    """PyTorch's own would be further off than the tolerance, and a job on a GPU would differ for it."""
+    gradient = torch.randn(1 << 21) ** 2
+    exact = pytest.approx(float(gradient.double().norm()), rel=2e-7)
+    assert in_a_process(_norm_in_the_plain_model, gradient) == exact
 
 
 @pytest.mark.parametrize(
@@ -74,16 +85,33 @@ def test_pytorchs_own_norm_of_a_large_gradient_on_a_cpu():
         (faults.leaking_state, PACKED_KDA, 1, "step 1 output decoder.layers.2"),
         (faults.scaled_gradient(1.25, 2), f"{DENSE} --bf16", 1, "step 2 gradient decoder.layers.1"),
         (faults.scaled_gradient(math.nan), DENSE, 1, "step 1 gradient decoder.layers.1"),
-        (faults.stuck_weight, DENSE, 1, "step 1 update decoder.layers.0"),
+        (faults.stuck_weight, f"{DENSE} --lr 1e-6", 1, "step 1 update decoder.layers.0"),
         (faults.stale_weights, f"{DENSE} --use-distributed-optimizer", 2, "step 2 weight output_layer"),
         (faults.wrong_experts, EXPERTS, 1, "step 1 routes decoder.layers.1"),
         (faults.same_samples, DENSE, 2, "step 1 input None"),
         (faults.coarse_logits, DENSE, 1, "step 1 output output_layer"),
+        (faults.no_norm, f"{DENSE} --clip-grad 100", 1, "step 1 norm None"),
+        (faults.lost_weight, DENSE, 1, "step 1 shape decoder.layers.1"),
     ],
     ids=lambda value: getattr(value, "name", ""),
 )
 def test_a_planted_fault(patch, flags, world, first):
     assert first_difference(report_on(flags, patch, world_size=world)) == first
+
+
+def test_what_only_one_side_shows_is_listed():
+    report = report_on(EXPERTS, faults.no_experts)
+    assert first_difference(report) == "step 1 output decoder.layers.1"
+    assert report.uncompared == [f"decoder.layers.1.mlp.router ({kind})" for kind in ("output", "routes")]
+
+
+@pytest.mark.parametrize(
+    ("patch", "message"),
+    [(faults.wrong_experts, "never fired"), (faults.own_dropout, "hidden_dropout=0, and a script")],
+)
+def test_a_comparison_that_would_say_nothing_is_refused(patch, message):
+    with pytest.raises(ConfigError, match=message):
+        assert_equivalent(f"{BATCH} {DENSE} --num-layers 1 --lr 1e-6", patches=[patch])
 
 
 def test_blame_names_the_change_that_scales_a_gradient_by_half_a_percent():

@@ -11,7 +11,7 @@ from yunmo_megatron.planning.flags import is_megatron_flag
 from yunmo_megatron.planning.options import own_flags
 from yunmo_megatron.registry import Catalog
 from yunmo_megatron.training.meeting import rank, world_size
-from yunmo_megatron.verification.requests import Request, recipes_of, sides_of
+from yunmo_megatron.verification.requests import Against, Request, sides_of
 from yunmo_megatron.verification.setups import Script
 from yunmo_megatron.verification.wording import report_lines
 
@@ -49,7 +49,7 @@ def _request(args: Namespace) -> Request:
     options = launch_options(args)
     return Request(
         layers=recipe_layers(args),
-        against=None if args.against is None else recipes_of(args.against),
+        against=None if args.against is None else Against.of(args.against, script),
         world=world_size() if world_size() > 1 else args.world_size,
         steps=args.steps,
         shrink=args.shrink,

@@ -26,12 +26,14 @@ from yunmo_megatron.verification.rounding import Noise
 
 _WATCHED = re.compile(r"embedding|decoder\.final_\w+|(decoder|mtp)\.layers\.\d+")
 Keep = Callable[[Kind, str, Piece], None]
-Steer = Callable[[str, Tensor], Tensor]
-"""From a router's name and its tokens' rows `[s, b]`, to the logits `[s, b, experts]` that it is to route by."""
+Steer = Callable[[str, Tensor], Tensor | None]
+"""From a router's name and its tokens' rows `[s, b]`, to any logits `[s, b, experts]` that it is to route by."""
 
 
 class Activations:
     """Fast paths stand aside for a hook on a layer. This uses PyTorch's global hook, so the run is what it would be.
+
+    Only a model's `decoder` tells where its tokens are. Of a model without one, nothing is kept.
 
     Args:
         keep: Gets all that is seen.
@@ -51,16 +53,19 @@ class Activations:
         self.tokens_done = Counter[tuple[Kind, str]]()
         self.rows = self.unscattered_rows = torch.empty(0, 0)
         self.micro_batch = 0
+        register_module_forward_hook(self._after_module)
+        if not all(hasattr(model, "decoder") for model in models):
+            return
         for model in models:
             model.register_forward_pre_hook(self._begin, with_kwargs=True)
             model.decoder.register_forward_pre_hook(self._place, with_kwargs=True)
             model.register_forward_hook(self._end)
         for router in (module for module in self.names if isinstance(module, TopKRouter)):
             router.routing = partial(self._route, router, router.routing)
-        register_module_forward_hook(self._after_module)
 
     def next_step(self) -> None:
         self.micro_batches.clear()
+        self.seen.clear()
         self.steered.clear()
 
     def _begin(self, model: MegatronModule, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -118,8 +123,8 @@ class Activations:
                 logits = min(earlier, key=lambda pair: float((pair[0] - own).abs().max()))[1] + (logits - own)
             return routing(logits, *args, **kwargs)
         call, rows = self._keep("output", name, own, self.rows)
-        if self.steer:
-            given = self.steer(call, rows).to(own)
+        if self.steer and (given := self.steer(call, rows)) is not None:
+            given = given.to(own)
             self.steered.setdefault(router, []).append((own, given))
             logits = given + (logits - own)
         _, routes = result = routing(logits, *args, **kwargs)

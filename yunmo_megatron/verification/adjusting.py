@@ -28,7 +28,7 @@ _RATE_SCHEDULE = (
     *("lr-decay-samples", "lr-wsd-decay-iters", "lr-wsd-decay-samples", "lr-wsd-decay-style"),
     *("step-lr-rescale-schedule", "step-lr-rescale-warmup-samples", "use-checkpoint-opt-param-scheduler"),
 )
-_RANDOM = "moe-input-jitter-eps", "moe-router-force-load-balancing", "moe-router-force-biased"
+_RANDOM = "moe-input-jitter-eps", "moe-router-force-load-balancing", "moe-router-force-biased", "mtp-hsm"
 _OPAQUE = {
     "use-precision-aware-optimizer": "keeps the master weights to itself",
     "overlap-moe-expert-parallel-comm": "runs the layers without calling them",
@@ -61,7 +61,9 @@ def adjusted(job: Setup, steps: int) -> tuple[Setup, list[str]]:
         notes.append(f"The loss scale is fixed at {_LOSS_SCALE}, so that no step is spent on finding one.")
     if start := _start(flags):
         changes |= start | {"finetune": True}
-        notes.append(f"Both sides start from the weights in {start['load']}, with a fresh optimizer.")
+        notes.append(
+            f"Both sides start from the weights in {start['load']} as the job loads them, with a fresh optimizer."
+        )
     if len(job.axes) and (flag := _defined_by_layout(flags)):
         notes.append(f"{flag} is defined on the tokens that a rank holds, so another layout may rightly differ.")
     return job.with_flags(changes), notes

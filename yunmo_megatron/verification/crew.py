@@ -8,6 +8,7 @@ import logging
 import multiprocessing
 import os
 import pickle
+import re
 import socket
 import sys
 import time
@@ -36,6 +37,8 @@ _LOOPBACK = "127.0.0.1"
 _PARTING_SECONDS = 5
 """How long the other ranks get to end by themselves, once one has failed."""
 _LINES_SHOWN = 25
+_NOISE = re.compile(r"(\[rank\d+\]:)?\[W\d{4} |Exception raised from |frame #\d|<omitting python frames>")
+"""PyTorch's warnings of a peer that has left, whose C++ frames would push the cause out of those lines."""
 _Ending = tuple[int, str]
 """A rank's exit status, and the end of its standard error."""
 
@@ -125,7 +128,9 @@ class Crew:
             self.has_failures |= not refused
             raise TrialFailed(message, refused=refused)
         if not path.exists():
-            raise TrialFailed("It made no step through Megatron's pretrain(), so nothing was recorded.", refused=True)
+            raise TrialFailed(
+                "The run never reached the end of Megatron's pretrain(), so nothing was recorded.", refused=True
+            )
         recording = torch.load(path, weights_only=False)
         path.unlink()
         return recording
@@ -175,7 +180,8 @@ class Crew:
         endings = []
         for own, process in processes.items():
             lines = (self.logs / order.label / f"rank{own}.err").read_text(errors="replace").strip().splitlines()
-            endings.append((process.exitcode or 0, "\n".join(lines[-_LINES_SHOWN:])))
+            shown = [line for line in lines if not _NOISE.match(line)][-_LINES_SHOWN:]
+            endings.append((process.exitcode or 0, "\n".join(shown)))
         return endings
 
 

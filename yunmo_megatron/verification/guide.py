@@ -10,7 +10,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from yunmo_megatron.errors import ConfigError
+from yunmo_megatron.training.firing import from_all_ranks
 from yunmo_megatron.verification.recordings import Key, Recording
 from yunmo_megatron.verification.rounding import FP32, Noise
 from yunmo_megatron.verification.shards import Shard
@@ -19,15 +19,24 @@ _NUDGE = 2.0**-13
 """Far below a 16-bit logit's rounding, and far above that of the fp32 score which is made of it."""
 
 
+def unmatched_weights(job: Recording, shards: Sequence[Shard]) -> dict[str, str]:
+    """A sentence for each weight that the job and this reference do not have alike. Every rank must call it."""
+    theirs = {key.name: pieces[0].shape for key, pieces in job.pieces.items() if key.kind in ("weight", "update")}
+    parts = {part.name: (part.shape, part.is_padded) for shard in shards for part in shard.parts}
+    own = {name: part for rank in from_all_ranks(parts) for name, part in rank.items()}
+    found = {name: f"The job has the weight {name}, and the reference has not." for name in theirs if name not in own}
+    for name, (shape, is_padded) in own.items():
+        if name not in theirs:
+            found[name] = f"The reference has the weight {name}, and the job has not."
+        elif theirs[name][is_padded:] != shape[is_padded:]:  # only the rows are padded
+            found[name] = f"{name} has the shape {theirs[name]} in the job and {shape} in the reference."
+    return found
+
+
 class Guide:
     def __init__(self, job: Recording, shards: Sequence[Shard], noise: Noise | None) -> None:
         self.job, self.shards, self.noise, self.step = job, shards, noise, 0
         self.whole = cache(job.whole)
-        theirs = {key.name for key in job.pieces if key.kind in ("weight", "update")}
-        if unknown := [part.name for shard in shards for part in shard.parts if part.name not in theirs]:
-            raise ConfigError(
-                f"The reference has the weight {unknown[0]}, and the job has not. Both must be one model."
-            )
         self.dtypes = {key.name: pieces[0].values.dtype for key, pieces in job.pieces.items() if key.kind == "weight"}
         self.rounds = any(dtype.itemsize < 4 for dtype in self.dtypes.values())
 
@@ -40,8 +49,10 @@ class Guide:
             values = shard.cut_from(self.weights).to(self.dtypes.get(shard.parts[0].name, torch.float32))
             shard.tensor.copy_(values.view(shard.tensor.shape))
 
-    def logits(self, router: str, rows: Tensor) -> Tensor:
+    def logits(self, router: str, rows: Tensor) -> Tensor | None:
         """Two 16-bit logits are often equal. A nudge then breaks the tie as the job did."""
+        if Key(self.step, "routes", router) not in self.job.pieces:
+            return None
         logits, chosen = (self.whole(Key(self.step, kind, router))[rows] for kind in ("output", "routes"))
         return logits + self.rounds * _NUDGE * chosen * (1 + logits.abs())
 

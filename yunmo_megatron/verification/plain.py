@@ -1,6 +1,5 @@
 """The plain model of a job: the same maths on one rank, in fp32, with no patch that it can do without."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 from yunmo_megatron.description import Device, Options
@@ -8,6 +7,7 @@ from yunmo_megatron.errors import ConfigError
 from yunmo_megatron.planning.plan import DATA_SOURCES
 from yunmo_megatron.planning.review import bears_on
 from yunmo_megatron.registry import Patch
+from yunmo_megatron.registry.catalog import OUR_DISTRIBUTION
 from yunmo_megatron.verification.setups import Setup
 
 PRECISION_FLAGS = (
@@ -47,22 +47,28 @@ def plain_model(job: Setup) -> Setup:
     return plain
 
 
-def shared_maths(plain: Setup) -> Iterator[str]:
-    """The plain model's patches that change what is computed, and of which the same code runs on both sides."""
-    for patch in plain.catalog:
-        if patch.name in plain.patches and _changes_maths(patch, plain.patches[patch.name]) and not patch.fast_paths:
-            yield patch.name
+def shared_code(job: Setup, reference: Setup) -> list[str]:
+    """The patches and the user's files that run on both sides, where a fault may cancel out."""
+    left_out = {change.partition(".")[0] for change in reference.switched_off - job.switched_off}
+    patches = [name + " (in part)" * (name in left_out) for name in job.patches if name in reference.patches]
+    script = [str(job.script.path)] if job.script and job.script == reference.script else []
+    spec = job.flags.get("spec")
+    return patches + script + (["--spec"] if spec and spec == reference.flags.get("spec") else [])
 
 
 def needed_patches(job: Setup, device: Device) -> set[str]:
-    """Those without which the job's model cannot be built, or read its batches."""
-    packs = bool(job.run.packing_flag or job.script)
+    """Those without which the job's model cannot be built, or read its batches.
+
+    They are all built in. Another package's patch that offers the same is what is to be checked.
+    """
+    catalog, run = job.catalog, job.run
+    packs = "packed-documents" in run.features if job.script else bool(run.packing_flag)
     return {
         patch.name
-        for patch in job.catalog
+        for patch in (patch for patch in catalog if catalog.providers[patch.name] == OUR_DISTRIBUTION)
         if "script-checks" in patch.provides
-        or (patch.device == device == "cpu" and (patch.name in job.patches or job.device != "cpu"))
-        or ("packed-documents" in patch.provides and packs and (patch.name in job.patches or not job.script))
+        or patch.device == device == "cpu"
+        or ("packed-documents" in patch.provides and packs)
         or any(key in job.model for key in patch.model_keys)
     }
 

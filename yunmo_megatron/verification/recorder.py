@@ -9,14 +9,17 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from megatron.core.utils import unwrap_model
+from megatron.training import get_args
 from megatron.training.callbacks import Callback, CallbackContext
 from torch import Tensor
 
+from yunmo_megatron.description import Run
 from yunmo_megatron.registry import Handle
 from yunmo_megatron.tp2d import Grid
 from yunmo_megatron.training.firing import from_all_ranks
 from yunmo_megatron.verification.activations import Activations
-from yunmo_megatron.verification.guide import Guide
+from yunmo_megatron.verification.guide import Guide, unmatched_weights
+from yunmo_megatron.verification.overrides import refuse_overrides
 from yunmo_megatron.verification.recordings import Key, Piece, Recording
 from yunmo_megatron.verification.results import Kind
 from yunmo_megatron.verification.rounding import Noise
@@ -27,13 +30,14 @@ class Recorder(Callback):
     """It only reads the job, at moments when no reduction or gather is under way, and waits for none.
 
     Args:
+        run: What the flags describe.
         path: Where rank 0 saves the `Recording`.
         follows: On rank 0 of a reference, the job's recording.
         noise: Perturbs a reference.
     """
 
-    def __init__(self, handle: Handle, path: Path, follows: Recording | None, noise: Noise | None) -> None:
-        self.handle, self.path, self.follows, self.noise = handle, path, follows, noise
+    def __init__(self, handle: Handle, run: Run, path: Path, follows: Recording | None, noise: Noise | None) -> None:
+        self.handle, self.run, self.path, self.follows, self.noise = handle, run, path, follows, noise
         self.kept: list[tuple[Key, Piece]] = []
         self.step = 0
         self.backward_order: dict[int, int] = {}
@@ -42,7 +46,11 @@ class Recorder(Callback):
         models, optimizer, shared = unwrap_model(list(context.model)), context.optimizer, [self.follows]
         if dist.get_world_size() > 1:
             dist.broadcast_object_list(shared)
+        refuse_overrides(self.run, models)
         self.shards = find_shards(models, optimizer)
+        if shared[0] and (unmatched := unmatched_weights(shared[0], self.shards)):
+            self._save(Recording(unmatched=unmatched))
+            raise SystemExit(0)
         self.guide = guide = Guide(shared[0], self.shards, self.noise) if shared[0] else None
         grid = next((grid for settings in self.handle.settings.values() for grid in settings.offered(Grid)), None)
         self.activations = Activations(models, self._keep, self.noise, guide.logits if guide else None, grid)
@@ -60,12 +68,12 @@ class Recorder(Callback):
     def on_train_step_end(self, context: CallbackContext) -> None:
         for name, loss in (context.loss_dict or {}).items():
             self._keep_figure("loss", name, loss)
-        if context.grad_norm:
-            self._keep_figure("norm", "gradient norm", context.grad_norm)
+        if context.grad_norm or get_args().clip_grad > 0:  # without clipping, some optimizers take no norm
+            self._keep_figure("norm", "gradient norm", context.grad_norm or 0)
         self._keep_masters()
 
     def on_train_end(self, context: CallbackContext) -> None:
-        self._save()
+        self._save(Recording(unfired=self._unfired()))
 
     def _note_the_order(self, weight: Tensor) -> None:
         self.backward_order.setdefault(id(weight), len(self.backward_order))
@@ -83,7 +91,7 @@ class Recorder(Callback):
                 self._keep_all("gradient", shard.pieces(gradient, shard.owned))
         follows_a_stop = self.guide and not self.guide.job.has_update(self.step)
         if not all(from_all_ranks(finite)) or follows_a_stop:  # the launcher would stop the run, and all would be lost
-            self._save()
+            self._save(Recording(unfired=self._unfired()))
             raise SystemExit(0)
         if self.guide:
             self.guide.before_update(scale)
@@ -106,8 +114,7 @@ class Recorder(Callback):
     def _keep(self, kind: Kind, name: str, piece: Piece) -> None:
         self.kept.append((Key(self.step, kind, name), piece))
 
-    def _save(self) -> None:
-        recording = Recording(unfired=self._unfired())
+    def _save(self, recording: Recording) -> None:
         for key, piece in _on_rank_zero(self.kept):
             recording.pieces.setdefault(key, []).append(piece)
         if dist.get_rank() == 0:

@@ -41,6 +41,8 @@ class Recording:
     """On one rank, the keys are in the order of computation."""
     unfired: dict[str, str] = field(default_factory=dict)
     """Each `patch.change` that fired on no rank, with the reason if it gave one."""
+    unmatched: dict[str, str] = field(default_factory=dict)
+    """For a reference, which then makes no step: each weight that it and the job do not have alike, and how."""
 
     def has_update(self, step: int) -> bool:
         """A run ends before the update of a step whose gradient is not finite."""

@@ -2,9 +2,10 @@
 
 import os
 import shlex
-from argparse import ArgumentError, ArgumentParser
+from argparse import ArgumentError, ArgumentParser, Namespace
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from yunmo_megatron.api import visible_device
 from yunmo_megatron.config.recipe import Recipe, command_line_recipe, load_recipe
@@ -22,12 +23,32 @@ from yunmo_megatron.verification.shrinking import shrunk
 _BYTE_VOCABULARY = 257
 
 
+@dataclass(frozen=True)
+class Against:
+    """How the job becomes the reference, in place of the plain model."""
+
+    layers: Sequence[Recipe]
+    """Laid over the job's."""
+    script: Script | None
+
+    @classmethod
+    def of(cls, flags: str, script: Script | None) -> "Against":
+        """`flags` are those of `recipes_of`; and `--script FILE` or `--no-script`, in place of the job's `script`."""
+        parser = _parser()
+        choice = parser.add_mutually_exclusive_group()
+        choice.add_argument("--script", type=Path)
+        choice.add_argument("--no-script", action="store_true")
+        args, layers = _read(parser, flags)
+        if args.script:
+            script = Script(args.script, script.arguments if script else ())
+        return cls(layers, None if args.no_script else script)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Request:
     layers: Sequence[Recipe]
     """The job: recipes, and the command line last."""
-    against: Sequence[Recipe] | None = None
-    """Laid over the job's, they give the reference, in place of the plain model."""
+    against: Against | None = None
     world: int | None = None
     """The job's ranks; None for the fewest that its layout needs."""
     steps: int = 2
@@ -48,24 +69,33 @@ class Sides:
 
 def recipes_of(flags: str) -> list[Recipe]:
     """The layers that `--recipe`, `--patch`, `--no-patch`, `--set` and Megatron's flags make, given as one string."""
+    return _read(_parser(), flags)[1]
+
+
+def _parser() -> ArgumentParser:
     parser = ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     parser.add_argument("--recipe")
     for flag in ("--patch", "--no-patch", "--set"):
         parser.add_argument(flag, action="append", default=[])
+    return parser
+
+
+def _read(parser: ArgumentParser, flags: str) -> tuple[Namespace, list[Recipe]]:
     try:
         args, others = parser.parse_known_args(shlex.split(flags))
     except (ArgumentError, ValueError) as error:
         raise ConfigError(f"Cannot read the flags '{flags}': {error}.") from None
     typed = command_line_recipe(args.patch, args.no_patch, args.set, others)
-    return [*(load_recipe(args.recipe) if args.recipe else []), typed]
+    return args, [*(load_recipe(args.recipe) if args.recipe else []), typed]
 
 
 def sides_of(request: Request) -> Sides:
     """Raises `ConfigError` if either side cannot run."""
     if request.steps < 2:
         raise ConfigError("--steps must be at least 2: overlapped reductions and gathers begin with the second step.")
-    if request.script and not request.script.path.is_file():
-        raise ConfigError(f"The script {request.script.path} does not exist.")
+    for script in (request.script, request.against.script if request.against else None):
+        if script and not script.path.is_file():
+            raise ConfigError(f"The script {script.path} does not exist.")
     job, notes = _prepared(request, request.layers, request.world)
     _check_memory(job, request.steps)
     plain_model(job)
@@ -100,13 +130,9 @@ def _prepared(request: Request, layers: Sequence[Recipe], world: int | None) -> 
 def _against(request: Request, job: Setup) -> Setup:
     """The job as it will run, with the flags of `--against` laid over it. It has the job's data-parallel ranks."""
     assert request.against is not None
-    plan = make_plan(
-        [job.recipe(), *request.against],
-        lambda: job.device,
-        own_script=job.script is not None,
-        catalog=job.catalog,
-    )
-    against = replace(Setup.of(plan, None, job.script, job.extra_patches), replicas=job.replicas)
+    layers, script = [job.recipe(), *request.against.layers], request.against.script
+    plan = make_plan(layers, lambda: job.device, own_script=script is not None, catalog=job.catalog)
+    against = replace(Setup.of(plan, None, script, job.extra_patches), replicas=job.replicas)
     if shaping := [flag for flag in ("seq-length", "global-batch-size") if against.flags[flag] != job.flags[flag]]:
         raise ConfigError(f"--against may not change --{shaping[0]}: both sides must read the same batches.")
     against = adjusted(against.with_flags(dict.fromkeys(("save", *STARTING_FLAGS))), request.steps)[0]

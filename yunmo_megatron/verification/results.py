@@ -6,8 +6,11 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 VERIFY_FORMAT = "yunmo-verify-v1"
-Kind = Literal["weight", "input", "output", "routes", "loss", "gradient", "norm", "update"]
-"""In the order of a step. A "weight" is the copy that the model computed with, and an "update" the master weight."""
+Kind = Literal["shape", "weight", "input", "output", "routes", "loss", "gradient", "norm", "update"]
+"""In the order of a step. A "weight" is the copy that the model computed with, and an "update" the master weight.
+
+A "shape" is checked before the first step, and listed only for a weight that the two sides do not have alike.
+"""
 
 
 @dataclass(frozen=True)
@@ -63,7 +66,9 @@ class Report:
     unfired: dict[str, str] = field(default_factory=dict)
     """The changes that are not covered because they never fired, as `patch.change`, each with any reason it gave."""
     shared: list[str] = field(default_factory=list)
-    """The patches that change the maths and run on both sides."""
+    """The patches and the user's files that run on both sides."""
+    uncompared: list[str] = field(default_factory=list)
+    """The tensors that only one side showed, such as the output of a layer that the job runs without calling it."""
     blame: Blame | None = None
 
     @property
@@ -84,6 +89,6 @@ class Report:
             "failure": self.failure,
             "blame": self.blame and vars(self.blame),
             "notes": self.notes,
-            "not_covered": {"never_fired": self.unfired, "on_both_sides": self.shared},
+            "not_covered": {"never_fired": self.unfired, "on_both_sides": self.shared, "on_one_side": self.uncompared},
             "checks": [check.to_json() for check in self.checks],
         }

@@ -59,13 +59,7 @@ class Shard:
         """This rank's flattened share of the whole tensors that `whole_of` gives by name."""
         flat = torch.zeros(self.tensor.numel())
         for part in self.parts:
-            whole = whole_of(part.name)
-            if whole.shape != part.shape and not part.is_padded:
-                raise ConfigError(
-                    f"{part.name} has the shape {tuple(whole.shape)} in the job and {part.shape} in the reference. "
-                    "Both must be the same model."
-                )
-            flat[part.entries] = fitted(whole, part.shape)[part.where]
+            flat[part.entries] = fitted(whole_of(part.name), part.shape)[part.where]
         return flat.to(self.tensor.device)
 
 

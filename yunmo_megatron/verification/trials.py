@@ -45,7 +45,8 @@ def run_rank(trial: Trial, logs: Path, recording: Path) -> int:
     def callbacks(handle: Handle) -> list["Callback"]:
         from yunmo_megatron.verification.recorder import Recorder
 
-        return [Recorder(handle, recording, trial.follows, Noise(*trial.perturbation) if trial.perturbation else None)]
+        noise = Noise(*trial.perturbation) if trial.perturbation else None
+        return [Recorder(handle, trial.setup.run, recording, trial.follows, noise)]
 
     # The audit would stop the run at copies that differ. The comparison finds those too, and says more.
     options = launch.LaunchOptions(

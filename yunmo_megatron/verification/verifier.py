@@ -1,5 +1,6 @@
 """One verification: record the job, its reference and the perturbed plain model, and compare them."""
 
+import math
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
@@ -9,12 +10,12 @@ from pathlib import Path
 
 from yunmo_megatron.errors import ConfigError
 from yunmo_megatron.verification.blame import find_blame
-from yunmo_megatron.verification.comparison import Tolerances, compare, measure_tolerances
+from yunmo_megatron.verification.comparison import Tolerances, compare, measure_tolerances, uncompared
 from yunmo_megatron.verification.crew import Crew
-from yunmo_megatron.verification.plain import plain_model, shared_maths
+from yunmo_megatron.verification.plain import plain_model, shared_code
 from yunmo_megatron.verification.recordings import Recording
 from yunmo_megatron.verification.requests import Request, Sides
-from yunmo_megatron.verification.results import Report
+from yunmo_megatron.verification.results import Check, Report
 from yunmo_megatron.verification.rounding import Rounding
 from yunmo_megatron.verification.setups import Setup
 from yunmo_megatron.verification.trials import Trial, TrialFailed
@@ -54,7 +55,7 @@ class Verifier:
         if blind := sorted({check.tensor for check in report.checks if check.tolerance >= _BLIND}):
             report.notes.append(
                 f"Rounding alone moves {len(blind)} tensors, such as {blind[0]}, so far that their tolerance is above "
-                f"{_BLIND:.0%}. Verifying the job in a finer precision checks them more closely."
+                f"{_BLIND:.0%}. A finer precision checks them more closely; for updates, a larger --lr."
             )
         if self.request.blame and not report.equal:
             self.say("They differ. Looking for the smallest set-up that does:")
@@ -65,7 +66,7 @@ class Verifier:
         """Raises `ConfigError` if either side is refused."""
         plain, against = plain_model(job), self.sides.against
         report = Report(job=in_words(job), reference=in_words(against or plain))
-        report.shared = [] if against else list(shared_maths(plain))
+        report.shared = shared_code(job, against or plain)
         trial = Trial("job", job, None, None, self.request.allowed_changes, self.request.stall_seconds)
         try:
             (recorded,) = self.crew.record(trial)
@@ -78,10 +79,20 @@ class Verifier:
         except TrialFailed as failure:
             cause = str(failure).rpartition("error: ")[2] if failure.refused else f"\n{failure}"
             raise ConfigError(f"The reference did not run, so nothing was compared. {cause}") from None
-        report.checks, report.unfired = compare(recorded, reference, tolerances), recorded.unfired
-        seen = {key.name for key in recorded.pieces if key.kind == "output"}
-        if unseen := [name for kind, name in tolerances if kind == "output" and name not in seen]:
-            report.notes.append(f"The job never called these modules, so their outputs are not compared: {unseen}.")
+        report.unfired = recorded.unfired
+        if reference.unmatched:
+            first = next(iter(reference.unmatched.values()))
+            advice = "If a patch does that on purpose, declare it with changes_maths=True."
+            if against:
+                raise ConfigError(f"{first} Both sides of --against must be one model. {advice}")
+            checks = [Check(1, "shape", name, math.inf, 0.0) for name in reference.unmatched]
+            return replace(report, checks=checks, notes=[f"{first} {advice}"])
+        report.checks = compare(recorded, reference, tolerances)
+        report.uncompared = uncompared(recorded, reference, report.checks)
+        if report.equal and not recorded.has_update(self.request.steps):
+            raise ConfigError(f"The job stopped before step {self.request.steps} was done. Let it run to its end.")
+        if not any(check.kind == "output" for check in report.checks):
+            report.notes.append("No layer's output is compared: that needs a model with a `decoder`, as GPTModel has.")
         return report
 
     def _reference(self, job: Setup, plain: Setup, recorded: Recording) -> tuple[Recording, Tolerances]:
@@ -92,6 +103,8 @@ class Verifier:
             rounding = rounding.coarser(Rounding.of(against.run)) if against else rounding
             noisy = [Trial("perturbed", plain, recorded, (rounding, seed)) for seed in range(_PERTURBED_RUNS)]
             exact, *moved = self.crew.record(Trial("plain", plain, recorded), *noisy)
+            if exact.unmatched:
+                return exact, {}
             tolerances = measure_tolerances(recorded, exact, moved, rounding)
             self.tolerances = self.tolerances or tolerances
             if against is None:
@@ -108,4 +121,5 @@ def in_words(setup: Setup) -> str:
     precision = " and ".join(filter(None, (run.precision.dtype, run.precision.quantization)))
     patches = ", ".join(setup.patches) + "".join(f"; without {change}" for change in sorted(setup.switched_off))
     layers = "Transformer Engine's layers, " * run.backend.uses_te
-    return f"{ranks} on {setup.device}, {precision}, {layers}with {patches}"
+    script = f"{setup.script.path.name}, " if setup.script else ""
+    return f"{ranks} on {setup.device}, {precision}, {script}{layers}with {patches}"

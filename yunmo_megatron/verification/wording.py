@@ -8,6 +8,7 @@ from yunmo_megatron.verification.results import Blame, Check, Kind, Report
 
 _DIFFERENCES_SHOWN = 5
 _KINDS: dict[Kind, tuple[str, str]] = {
+    "shape": ("weights' shapes", "the shape of {}"),
     "weight": ("copies of weights", "the model's copy of {}, against its master weight"),
     "input": ("batches", "the batch's {}"),
     "output": ("layers' outputs", "the output of {}"),
@@ -40,12 +41,16 @@ def report_lines(report: Report) -> Iterator[str]:
 
 def _not_covered(report: Report) -> Iterator[str]:
     if report.shared:
-        yield f"On both sides, since it changes the maths, so checked only across layouts: {', '.join(report.shared)}."
+        yield f"On both sides, so checked only where the two set-ups differ: {', '.join(report.shared)}."
+    if report.uncompared:
+        more = len(report.uncompared) - _DIFFERENCES_SHOWN
+        listed = ", ".join(report.uncompared[:_DIFFERENCES_SHOWN]) + f" and {more} more" * (more > 0)
+        yield f"Not compared, since only one side showed them: {listed}."
     if report.unfired:
         yield "Not covered, since they never fired:"
     for patch, changes in groupby(report.unfired.items(), lambda item: item[0].partition(".")[0]):
-        listed = (change.partition(".")[2] + f" ({why})" * bool(why) for change, why in changes)
-        yield f"  {patch}: {', '.join(listed)}"
+        names = (change.partition(".")[2] + f" ({why})" * bool(why) for change, why in changes)
+        yield f"  {patch}: {', '.join(names)}"
 
 
 def _table(checks: list[Check]) -> Iterator[str]:
