@@ -9,6 +9,7 @@ REFUSED = [
     # Each of these reads the residual stream, or a weight, as if a rank had all of its channels.
     *("moe-shortcut-connection", "experimental-attention-variant", "moe-use-upcycling"),
     *("heterogeneous-layers-config-path", "heterogeneous-layers-config-encoded-json", "tensor-metrics", "test-mode"),
+    "enable-mhc-connections",
     # And these go round the layers' own forward passes, constructors or process groups.
     *("overlap-moe-expert-parallel-comm", "enable-cuda-graph", "external-cuda-graph", "batch-invariant-mode"),
     *("init-model-with-meta-device", "dynamic-context-parallel"),

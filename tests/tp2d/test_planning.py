@@ -62,6 +62,7 @@ def test_the_command_line_switches_off_a_recipes_grid(plan, tmp_path):
         (f"{grid(2, 2)} --transformer-impl transformer_engine", "linear layers of its own"),
         (f"{grid(2, 2)} --optimizer muon", "Use --patch muonclip"),
         (f"{grid(2, 2)} --mlp-chunks-for-training 2", "--mlp-chunks-for-training"),
+        (f"{grid(2, 2)} --hybrid-layer-pattern *-*- --enable-mhc-connections", "--enable-mhc-connections"),
     ],
 )
 def test_what_a_grid_cannot_serve_is_refused(plan, flags, message):

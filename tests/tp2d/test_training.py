@@ -80,6 +80,20 @@ def test_a_new_model_has_equal_copies_and_each_rank_its_own_block_and_dropout(tm
     assert [float(block.std()) for block in blocks] == pytest.approx([float(weight.std())] * 4, rel=0.1)
 
 
+def _norm_each_branch():
+    from megatron.core.models.gpt import gpt_layer_specs
+
+    def sandwich(training, fused):
+        return lambda branch, residual, _: residual + torch.nn.functional.rms_norm(branch[0], residual.shape[-1:])
+
+    gpt_layer_specs.get_bias_dropout_add = sandwich
+
+
+def test_a_spec_that_would_misread_a_ranks_channels_is_refused():
+    run = train(f"{DENSE} {SMALL} {grid(1, 2)} --train-iters 1", 2, succeeds=False, prepare=_norm_each_branch)
+    assert run.statuses == [2, 2] and "cannot split a sandwich" in " ".join(run.output.split())
+
+
 def test_initialized_on_the_host_it_is_the_model_of_one_rank():
     fresh = f"{DENSE} {SMALL} --use-cpu-initialization --make-vocab-size-divisible-by 1 --vocab-size 260 --mock-data"
     fresh += " --tokenizer-type NullTokenizer --train-iters 1"

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from megatron.core import parallel_state
+from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
 from megatron.core.ops.norm.torch_norm import WrappedTorchNorm
 from megatron.core.ssm.gated_delta_net.gdn import GatedDeltaNet
 from megatron.core.ssm.gated_delta_net.kda import KimiDeltaAttention
@@ -16,7 +17,7 @@ from megatron.core.ssm.mlp_layer import MLPLayer
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.attention import SelfAttention
-from megatron.core.transformer.identity_op import IdentityOp
+from megatron.core.transformer.identity_op import IdentityFuncOp, IdentityOp
 from megatron.core.transformer.mlp import MLP, MLPSubmodules
 from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.core.transformer.multi_latent_attention import MLASelfAttention
@@ -94,7 +95,10 @@ def layer_on_grid(spec: TransformerLayerSubmodules, state: GridState) -> Transfo
     """A layer's experts, with their norm, stay Megatron's: `with_whole_tokens` brings them their input."""
     if not state.building:
         raise ConfigError("Patch 'tp-2d' splits only the layers of a TransformerBlock or a HybridStack. Drop it.")
-    _require(spec.cross_attention, (IdentityOp,))
+    for unused in (spec.cross_attention, spec.pre_cross_attn_layernorm):
+        _require(unused, (IdentityOp,))
+    for adds_residual in (spec.self_attn_bda, spec.cross_attn_bda, spec.mlp_bda):  # another may mix the channels
+        _require(adds_residual, (IdentityFuncOp, get_bias_dropout_add))
     _require(_class_of(spec.self_attention), (IdentityOp, *_MIXERS))
     spec = replace(spec, input_layernorm=_norm_on_grid(spec.input_layernorm, state.grid))
     _require(_class_of(spec.mlp), (IdentityOp, MLP, MoELayer))
@@ -140,7 +144,7 @@ def _class_of(builder: object) -> object:
     return getattr(inner, "__self__", inner)
 
 
-def _require(kind: object, known: tuple[type, ...]) -> None:
+def _require(kind: object, known: tuple[object, ...]) -> None:
     if kind not in known:
         raise ConfigError(
             f"Patch 'tp-2d' cannot split a {getattr(kind, '__name__', kind)}. Build the model from Megatron's local "
