@@ -9,7 +9,7 @@ from tests.runs import SMALL, tensors, train
 MORE_HEADS = "--num-attention-heads 8 --linear-num-key-heads 8 --linear-num-value-heads 8"
 MUON = "--patch muonclip --set muonclip.qk_clip_tau=0.5"
 PACKED = "--dataloader-inter-document-masking --eod-mask-loss"
-# Adam divides rounding noise in small gradients by its epsilon. At 1e-5, even plain TP=4 ends 2e-5 from one rank.
+# Adam divides the rounding of a small gradient by its epsilon, under any layout. docs/tp-2d.md has the figures.
 STEPS = f"{SMALL} --finetune --train-iters 2 --lr-warmup-iters 0 --adam-eps 1e-3"
 
 

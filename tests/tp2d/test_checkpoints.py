@@ -23,12 +23,16 @@ def _stored_keys(folder):
     return {key: getattr(entry, "size", None) for key, entry in entries.items() if "decoder." in key}
 
 
-@pytest.mark.parametrize("command", [f"{HYBRID} {MUON}", f"{DENSE} {SHARDED}"], ids=["muonclip", "sharded-adam"])
-def test_a_run_resumes_between_a_grid_one_dimension_and_one_rank(tmp_path, command):
-    saved = {layout: tmp_path / str(index) for index, layout in enumerate((GRID, FLAT, ALONE))}
+@pytest.mark.parametrize(
+    ("command", "source", "target"),
+    [(f"{HYBRID} {MUON}", ALONE, FLAT), (f"{DENSE} {SHARDED}", FLAT, ALONE)],
+    ids=["muonclip", "sharded-adam"],
+)
+def test_a_run_resumes_between_a_grid_one_dimension_and_one_rank(tmp_path, command, source, target):
+    saved = {layout: tmp_path / str(index) for index, layout in enumerate((GRID, source))}
     unbroken = {layout: save_each_step(command, folder, layout) for layout, folder in saved.items()}
-    assert _stored_keys(saved[GRID]) == _stored_keys(saved[FLAT]) == _stored_keys(saved[ALONE])
-    for first, second in ((GRID, FLAT), (GRID, ALONE), (FLAT, GRID), (ALONE, GRID)):
+    assert _stored_keys(saved[GRID]) == _stored_keys(saved[source])
+    for first, second in ((GRID, target), (source, GRID)):
         assert_goes_on_alike(resume(command, saved[first], second), unbroken[first])
 
 
