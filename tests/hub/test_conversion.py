@@ -204,6 +204,7 @@ def add_a_tensor(folder):
         (partial(edit_config, tie_word_embeddings=True), "lm_head.weight"),
         (add_a_tensor, "model.adapter.weight"),
         (lambda folder: next(folder.glob("*.safetensors")).write_bytes(b"cut"), "whole safetensors"),
+        (lambda folder: (folder / "model.safetensors.index.json").write_text("{"), "index.json"),
         (lambda folder: (folder / "config.json").unlink(), "config.json"),
     ],
 )

@@ -75,6 +75,13 @@ def test_a_field_that_cannot_be_honoured_is_refused_by_name(name, changes, named
         sections_of(config_for(name, **changes))
 
 
+@pytest.mark.parametrize("window", ["5,2", "5,-1"])
+def test_a_window_that_does_not_end_at_the_query_stops_the_export(window):
+    flags, model = sections("mistral")
+    with pytest.raises(ConfigError, match=f"--window-size {window}"):
+        config_of(all_values(flags | {"window-size": window}), ModelGeometry(**model).to_dict(), shaping=())
+
+
 @pytest.mark.parametrize("name", ["qwen3", "deepseek"])
 @pytest.mark.parametrize("mscale", [None, 0.0, 0.7])
 @pytest.mark.parametrize("all_dim", [None, 0.0, 1.3])

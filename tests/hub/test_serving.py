@@ -9,6 +9,8 @@ import transformers
 
 from tests.hub.models import MODELS, convert, loaded, saved_model
 from tests.runs import PP, TP, tensors, train
+from yunmo_megatron import ConfigError
+from yunmo_megatron.data.tokenizers import load_tokenizer
 
 WORDS = "<unk> <s> </s> <turn> river stone wind over under green slow the a of bridge lamp".split()  # noqa: SIM905
 TEMPLATE = "{% for m in messages %}{{ m.content }} <turn> {% endfor %}"
@@ -67,6 +69,13 @@ def test_a_model_whose_tokenizer_needs_its_own_code_keeps_its_template_and_stop_
     assert convert("export-hf", tmp_path / "ours", "--output", tmp_path / "out") == 0
     assert (tmp_path / "out/chat_template.jinja").read_text() == TEMPLATE
     assert loaded(tmp_path / "out").generation_config.eos_token_id == 7
+
+
+def test_a_tokenizer_with_a_setting_of_the_wrong_type_is_named(tmp_path):
+    path = save_tokenizer(tmp_path) / "tokenizer_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"model_max_length": "4096"}))
+    with pytest.raises(ConfigError, match="Cannot load the tokenizer"):
+        load_tokenizer(str(tmp_path))
 
 
 def test_an_id_that_means_another_token_now_is_no_stop_token(tmp_path, capsys):

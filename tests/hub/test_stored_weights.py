@@ -113,6 +113,15 @@ def test_the_names_that_wrappers_the_base_model_and_tying_leave(tmp_path, old, n
     assert_identical(tmp_path / "plain", tmp_path / "out")
 
 
+def test_a_config_that_names_code_kernels_and_a_dtype_that_the_import_does_not_use(tmp_path, capsys):
+    saved_model("qwen2", tmp_path / "in").half().save_pretrained(tmp_path / "in")
+    code = {"AutoModelForCausalLM": "own.Model"}
+    edit_config(tmp_path / "in", auto_map=code, attn_implementation="flash_attention_2", dtype="float8_e4m3fn")
+    assert round_trip(tmp_path)["dtype"] == "float16"
+    said = capsys.readouterr().out
+    assert "own.Model, was not read" in said and "bf16, which rounds them" in said
+
+
 def test_a_narrow_first_layer_does_not_round_the_others(tmp_path):
     saved_model("qwen2", tmp_path / "in")
     rewrite(tmp_path / "in", lambda tensors: {k: v.bfloat16() if "layers.0" in k else v for k, v in tensors.items()})

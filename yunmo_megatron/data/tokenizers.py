@@ -73,6 +73,7 @@ class HuggingFaceTokenizer:
 
         try:
             self.name, self.tokenizer = name, AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+            self.tokenizer(_PROBE)  # a setting of the wrong type shows only now
         except Exception as error:  # its loaders' errors share no base class
             raise ConfigError(
                 f"Cannot load the tokenizer '{name}': {str(error).splitlines()[0]} Give a Hugging Face model's "

@@ -85,9 +85,10 @@ class TensorFiles:
     def __init__(self, folder: Path) -> None:
         self.paths: dict[str, Path] = {}
         self.shapes: dict[str, list[int]] = {}
-        files = [_SINGLE_FILE]
+        files = [name := _SINGLE_FILE]
         try:
-            if not (folder / files[0]).exists() and (folder / INDEX).exists():
+            if not (folder / name).exists() and (folder / INDEX).exists():
+                name = INDEX
                 files = sorted(set(json.loads((folder / INDEX).read_bytes())["weight_map"].values()))
             for name in files:
                 with safe_open(folder / name, "pt") as file:
@@ -96,7 +97,7 @@ class TensorFiles:
                 self.paths |= {key: folder / name for key, shape in shapes.items() if all(shape)}
         except (OSError, SafetensorError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise ConfigError(
-                f"Cannot read the weights in {folder}: {error}. They must be whole safetensors files, as "
+                f"Cannot read {folder / name}: {error}. The weights must be whole safetensors files, as "
                 "save_pretrained writes them. It also converts a model that was loaded from pytorch_model.bin."
             ) from None
 

@@ -107,8 +107,12 @@ def _shapes_in_transformers(config: PreTrainedConfig) -> dict[str, Sequence[int]
     from transformers import AutoModelForCausalLM
 
     (config := deepcopy(config)).pad_token_id = None
-    with torch.device("meta"), warnings.catch_warnings(action="ignore"):  # about kernels, and this model never runs
-        model = AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    options = {"attn_implementation": "eager", "dtype": torch.float32, "trust_remote_code": False}
+    try:
+        with torch.device("meta"), warnings.catch_warnings(action="ignore"):  # about kernels, and it never runs
+            model = AutoModelForCausalLM.from_config(config, **options)
+    except Exception as error:  # its constructors' errors share no base class
+        raise ConfigError(f"transformers cannot build a model of this config.json: {error!r}") from None
     return {name: tensor.shape for name, tensor in model.state_dict().items()}
 
 

@@ -22,8 +22,8 @@ def windows_of(flags: FlagReader) -> tuple[int | None, list[bool]]:
     """The inverse of `window_flags`."""
     count, skips = flags["num-layers"], flags["window-attn-skip-freq"]
     before, after = map(int, re.findall(r"-?\d+", str(flags["window-size"] or "-1,0")))
-    if after > 0:
-        flags.refuse(f"--window-size {flags['window-size']}, which sees later tokens")
+    if after != 0:
+        flags.refuse(f"--window-size {flags['window-size']}, whose second number is not 0")
     skips = [1] * count if skips is None else per_layer_values(skips)
     slides = [before >= 0 and bool(skips[i] if isinstance(skips, list) else (i + 1) % skips) for i in range(count)]
     return before + 1 if any(slides) else None, slides
