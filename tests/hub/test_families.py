@@ -159,13 +159,18 @@ def test_a_change_to_the_rotary_embedding_holds_however_the_file_spells_it(tmp_p
         assert read_config(tmp_path, changes).rope_parameters == expected
 
 
-@pytest.mark.parametrize(
-    ("changes", "message"), [({"sliding_windw": None}, "'sliding_window'"), ({"sliding_window": 64}, "no effect")]
-)
-def test_a_change_that_would_do_nothing_is_refused(tmp_path, changes, message):
-    config_for("qwen3").save_pretrained(tmp_path)
-    with pytest.raises(ConfigError, match=message):
-        read_config(tmp_path, changes)
+def test_a_change_that_would_do_nothing_is_refused_with_advice_that_works(tmp_path):
+    config_for("qwen2").save_pretrained(tmp_path)
+    window = {"sliding_window": 64, "use_sliding_window": True, "max_window_layers": 0}
+    for changes, message in (
+        ({"sliding_windw": None}, "'sliding_window'"),
+        ({"sliding_window": 64}, "no effect"),
+        (window, "layer_types=null"),
+    ):
+        with pytest.raises(ConfigError, match=message):
+            read_config(tmp_path, changes)
+    flags, _ = sections_of(read_config(tmp_path, window | {"layer_types": None, "head_dim": 16}))
+    assert (flags["window-size"], flags["kv-channels"]) == ("63,0", 16)
 
 
 def test_a_narrower_dtype_spares_the_tensors_that_need_their_precision(tmp_path):

@@ -12,6 +12,13 @@ if TYPE_CHECKING:
 
 _ROPE_NUMBERS, _ROPE_TABLES = ("rope_theta", "partial_rotary_factor"), ("rope_scaling", "rope_parameters")
 _ROPE_FIELDS = *_ROPE_NUMBERS, *_ROPE_TABLES
+_OPTIONAL_FIELDS = "head_dim", "quantization_config"
+"""Read where a file has them, though a family's config may not declare them."""
+_HIDDEN_BY = {
+    **dict.fromkeys(("use_sliding_window", "max_window_layers", "full_attention_interval"), "layer_types"),
+    "first_k_dense_replace": "mlp_layer_types",
+}
+"""transformers works out a list of the layers' kinds from these fields, unless the file has that list."""
 
 
 def with_changes(content: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
@@ -38,10 +45,18 @@ def check_changes(config: PreTrainedConfig, content: Mapping[str, Any], changes:
     """Raise `ConfigError` unless `config`, made from the file's `content` and `changes`, has taken each of them."""
     defaults = type(config)()
     known = {*content, *defaults.to_dict(), *config.attribute_map, *config.attribute_map.values(), *_ROPE_FIELDS}
+    known.update(_OPTIONAL_FIELDS)
     for name, value in changes.items():
         if name not in known:
             raise ConfigError(f"--set-config: a {config.model_type} has no field '{name}'. {suggest(name, known)}")
-        if name not in (*_ROPE_FIELDS, "model_type", "dtype", "torch_dtype") and getattr(config, name, value) != value:
+        if (kinds := _HIDDEN_BY.get(name, "")) not in changes and content.get(kinds) and value != content.get(name):
+            raise ConfigError(
+                f"--set-config {name} has no effect beside the {kinds} of config.json. Add --set-config {kinds}=null"
+            )
+        reworked = (
+            name in (*_ROPE_FIELDS, "model_type", "dtype", "torch_dtype") or value is None
+        )  # None asks for a default
+        if not reworked and getattr(config, name, value) != value:
             raise ConfigError(
                 f"--set-config {name} has no effect: transformers makes it {getattr(config, name)!r}, because of "
                 "another field of config.json. Set that one too."
