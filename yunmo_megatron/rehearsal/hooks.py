@@ -103,7 +103,7 @@ def give_each_shard_the_same_norm(arguments: dict[str, Any], settings: Settings)
 
 @patch.rewrite(
     "yunmo_patches.mcore.optimizer.head_clip:HeadClip.__init__",
-    "dist.all_gather_object(everywhere, local)",
+    "everywhere = distinct_values(local)",
     after="hear_of_the_other_stages_heads(everywhere, local)",
 )
 def hear_of_the_other_stages_heads(settings: Settings, everywhere: list[list[Any]], local: list[Any]) -> None:

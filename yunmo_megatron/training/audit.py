@@ -11,8 +11,8 @@ from megatron.training import get_args, training
 from megatron.training.callbacks import Callback, CallbackContext
 
 from yunmo_megatron.errors import TrainingError
+from yunmo_megatron.gathering import from_all_ranks
 from yunmo_megatron.training.checksums import any_rank, differ, odd_ones_out
-from yunmo_megatron.training.firing import from_all_ranks
 from yunmo_megatron.training.replicas import Replicas
 
 _FIELDS = "tokens", "labels", "loss_mask", "cu_seqlens"

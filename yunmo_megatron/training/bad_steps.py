@@ -13,9 +13,9 @@ from megatron.training.global_vars import get_run_config, get_train_state
 
 from yunmo_megatron.checkpoints.decisions import DECISIONS, BadStep, Cause, read_decisions, write_decisions
 from yunmo_megatron.errors import TrainingError
+from yunmo_megatron.gathering import from_rank_zero
 from yunmo_megatron.registry.agreement import ranks_in_words
 from yunmo_megatron.registry.manifest import digest
-from yunmo_megatron.training.firing import from_rank_zero
 from yunmo_megatron.training.guard import UpdateGate
 from yunmo_megatron.training.options import BadStepPolicy
 from yunmo_megatron.training.saved import SavedCheckpoints, settings_of

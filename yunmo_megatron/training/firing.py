@@ -1,13 +1,12 @@
 """Reporting what the patches really did: which fired, which of their changes stood aside, and on whose layers."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch.distributed as dist
 from torch import nn
 
 from yunmo_megatron.description import Backend
-from yunmo_megatron.errors import YunmoError
+from yunmo_megatron.gathering import distinct_values
 from yunmo_megatron.registry import Handle
 from yunmo_megatron.registry.resolve import NAMED
 from yunmo_megatron.training.display import Display
@@ -21,34 +20,13 @@ class _Report(NamedTuple):
     idle: dict[str, dict[str, str]]
 
 
-def from_all_ranks[T](value: T) -> list[T]:
-    values = [value] * (dist.get_world_size() if dist.is_initialized() else 1)
-    if len(values) > 1:
-        dist.all_gather_object(values, value)
-    return values
-
-
-def from_rank_zero[T](work: Callable[[], T]) -> T:
-    """Rank 0 alone does the `work`. All ranks get its result, or raise its `YunmoError`."""
-    outcome: list[Any] = [None]
-    if dist.get_rank() == 0:
-        try:
-            outcome[0] = work()
-        except YunmoError as error:
-            outcome[0] = error
-    dist.broadcast_object_list(outcome, 0)
-    if isinstance(outcome[0], YunmoError):
-        raise outcome[0]
-    return outcome[0]
-
-
 def backend_in_use(handle: Handle, model_chunks: Sequence[nn.Module] = ()) -> Backend | None:
     """The run's backend; unless a script or a spec has built the other kind of layers, whatever the flags said."""
     backend = next((settings.run.backend for settings in handle.settings.values() if settings.run), None)
     if not model_chunks:
         return backend
     kinds = {base.__module__ for chunk in model_chunks for module in chunk.modules() for base in type(module).__mro__}
-    uses_te = any(from_all_ranks(any(name.startswith("transformer_engine.") for name in kinds)))
+    uses_te = any(distinct_values(any(name.startswith("transformer_engine.") for name in kinds)))
     if backend is not None and backend.uses_te == uses_te:
         return backend
     return Backend("transformer_engine" if uses_te else "local", "the model's layer spec")

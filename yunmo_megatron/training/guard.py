@@ -14,8 +14,8 @@ from torch import Tensor
 
 from yunmo_megatron.checkpoints.files import check_sizes, check_sums, checksums
 from yunmo_megatron.errors import ConfigError
+from yunmo_megatron.gathering import from_all_ranks
 from yunmo_megatron.training.checksums import any_rank
-from yunmo_megatron.training.firing import from_all_ranks
 
 Update = tuple[bool, Any, Any]
 """What an optimizer's `step` returns: whether it updated, the gradient norm, and the count of zeros."""

@@ -19,6 +19,7 @@ from megatron.training.global_vars import get_train_state
 
 from yunmo_megatron.checkpoints.decisions import BadStep
 from yunmo_megatron.errors import TrainingError
+from yunmo_megatron.gathering import distinct_values
 from yunmo_megatron.model.geometry import Geometry
 from yunmo_megatron.model.layers import CannotEstimate
 from yunmo_megatron.model.totals import flops_per_token
@@ -27,7 +28,7 @@ from yunmo_megatron.training.auxiliary import AuxiliaryFigures
 from yunmo_megatron.training.bad_steps import BadSteps
 from yunmo_megatron.training.batches import ForwardStep
 from yunmo_megatron.training.display import Display, patch_table
-from yunmo_megatron.training.firing import backend_in_use, from_all_ranks, show_fired
+from yunmo_megatron.training.firing import backend_in_use, show_fired
 from yunmo_megatron.training.metrics import MetricsFile
 from yunmo_megatron.training.progress import Progress, learning_rate
 from yunmo_megatron.training.records import Record, Recorder
@@ -211,7 +212,7 @@ class Monitor(Callback):
         seconds_left = None
         if self.first is None:
             self.first, self.first_ended, self.timed_samples = record, now, 0
-            show_fired(self.display, self.handle, from_all_ranks)
+            show_fired(self.display, self.handle, distinct_values)
             for name, notes in self._notes().items():
                 if late := [note for note in notes if note not in (self.shown or {}).get(name, ())]:
                     self.display.say(f"{name}: {'; '.join(late)}")
@@ -230,7 +231,7 @@ class Monitor(Callback):
         self.display.say(patch_table(self.handle.selection, self.shown, backend_in_use(self.handle, context.model)))
 
     def _notes(self) -> dict[str, list[str]]:
-        ranks = from_all_ranks({name: settings.notes for name, settings in self.handle.settings.items()})
+        ranks = distinct_values({name: settings.notes for name, settings in self.handle.settings.items()})
         return {name: list(dict.fromkeys(note for notes in ranks for note in notes[name])) for name in ranks[0]}
 
 

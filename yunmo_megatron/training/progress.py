@@ -12,8 +12,8 @@ from megatron.training.callbacks import Callback, CallbackContext
 from megatron.training.global_vars import get_run_config, get_train_state
 
 from yunmo_megatron.checkpoints.resume import Start
+from yunmo_megatron.gathering import distinct_values
 from yunmo_megatron.planning.plan import Plan
-from yunmo_megatron.training.firing import from_all_ranks
 from yunmo_megatron.training.schedule import BatchSchedule
 from yunmo_megatron.training.stages import Stage, begins_a_stage, stage_of
 
@@ -58,7 +58,7 @@ class Progress(Callback):
         batch_sizes.update_num_microbatches(0, consistency_check=False)
         scheduler.num_steps = 0
         scheduler.step(0)
-        rate = max(from_all_ranks(learning_rate(scheduler.optimizer.param_groups)))
+        rate = max(distinct_values(learning_rate(scheduler.optimizer.param_groups)))
         kept = get_run_config().checkpoint.load_optim and not self.start.weights_only
         data = f"goes on at sample {stage.sample_offset:,}" if self.same_data else "starts anew, in a new order"
         self.say(

@@ -15,8 +15,8 @@ from megatron.core.utils import unwrap_model
 from megatron.training import get_args
 from torch import Tensor, nn
 
+from yunmo_megatron.gathering import from_all_ranks
 from yunmo_megatron.training.checksums import any_rank, differ, odd_ones_out, tensor_checksums
-from yunmo_megatron.training.firing import from_all_ranks
 
 
 @dataclass

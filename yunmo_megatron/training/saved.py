@@ -10,7 +10,7 @@ from megatron.training.global_vars import get_run_config
 
 from yunmo_megatron.checkpoints import files, pruning
 from yunmo_megatron.checkpoints.resume import Start
-from yunmo_megatron.training.firing import from_rank_zero
+from yunmo_megatron.gathering import from_rank_zero
 from yunmo_megatron.training.guard import check_checkpoint
 
 

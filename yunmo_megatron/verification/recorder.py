@@ -14,9 +14,9 @@ from megatron.training.callbacks import Callback, CallbackContext
 from torch import Tensor
 
 from yunmo_megatron.description import Run
+from yunmo_megatron.gathering import from_all_ranks
 from yunmo_megatron.registry import Handle
 from yunmo_megatron.tp2d import Grid
-from yunmo_megatron.training.firing import from_all_ranks
 from yunmo_megatron.verification.activations import Activations
 from yunmo_megatron.verification.guide import Guide, unmatched_weights
 from yunmo_megatron.verification.overrides import refuse_overrides

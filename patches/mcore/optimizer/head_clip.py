@@ -23,6 +23,7 @@ from torch import Tensor, nn
 
 from yunmo_megatron import ConfigError, Settings
 from yunmo_megatron.attention import MaxLogits
+from yunmo_megatron.gathering import distinct_values
 from yunmo_megatron.optim import qk_clip
 from yunmo_megatron.optim.qk_clip import ClipRows
 from yunmo_patches.mcore.attention.core import CoreAttention, Submodules
@@ -55,11 +56,10 @@ class HeadClip:
         clips = [options["qk_clip_enabled"] and not _normalizes_heads(layer) for layer in layers]
         if any(map(_normalizes_heads, layers)):
             settings.note("QK-norm undoes any scaling of Q and K: logits are reported, not clipped")
-        everywhere: list[Any] = [None] * dist.get_world_size()
         local = [
             (key, layer.config.num_attention_heads, clip) for key, layer, clip in zip(keys, layers, clips, strict=True)
         ]
-        dist.all_gather_object(everywhere, local)
+        everywhere = distinct_values(local)
         known = sorted({entry for entries in everywhere for entry in entries})
 
         device = next(model_chunks[0].parameters()).device

@@ -101,7 +101,7 @@ def evaluate_each_set(
 ) -> None:
     from megatron.training.global_vars import get_run_config
 
-    from yunmo_megatron.training.firing import from_all_ranks
+    from yunmo_megatron.gathering import distinct_values
 
     sets, config, job = settings.store(_Sets), get_run_config().validation, Job.of(settings)
     split: SplitName = "test" if kwargs.get("is_test") else "validation"
@@ -128,7 +128,7 @@ def evaluate_each_set(
         iterators = _by_set(data_iterator, len(names), len(model)) if apart else data_iterator
         original(prefix, forward_step_func, iterators, model, iteration, *args, **kwargs)
     sets.evaluated_whole_at = iteration if whole else None
-    results = next((own for own in from_all_ranks(sets.results) if any(own)), [])
+    results = next((own for own in distinct_values(sets.results) if any(own)), [])
     job.on_evaluated(split, [SetLoss(name, *found) for name, found in zip(names, results, strict=False) if found])
     if sets.out_of_time:
         job.say(f"--exit-duration-in-mins cut the evaluation at step {iteration} short.")

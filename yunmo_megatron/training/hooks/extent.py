@@ -110,10 +110,10 @@ def measure_the_training_data(arguments: dict[str, Any], settings: Settings) -> 
 def warn_of_too_little_data(arguments: dict[str, Any], settings: Settings) -> None:
     from megatron.training import get_args
 
-    from yunmo_megatron.training.firing import from_all_ranks
+    from yunmo_megatron.gathering import distinct_values
 
     supply, job = settings.store(_Supply), Job.of(settings)
-    supply.samples = 0 if get_args().phase_transition_iterations else max(from_all_ranks(supply.samples))
+    supply.samples = 0 if get_args().phase_transition_iterations else max(distinct_values(supply.samples))
     if job.progress and 0 < supply.samples < job.progress.planned_samples:
         job.say(
             f"The training data has {supply.samples:,} of the {job.progress.planned_samples:,} samples that the run "

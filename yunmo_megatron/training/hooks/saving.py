@@ -123,7 +123,7 @@ def explaining_a_failure(step: int) -> Iterator[None]:
     import torch.distributed as dist
     from torch.distributed.checkpoint.api import CheckpointException
 
-    from yunmo_megatron.training.firing import from_all_ranks
+    from yunmo_megatron.gathering import from_all_ranks
 
     try:
         yield
