@@ -10,7 +10,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from yunmo_megatron.training.firing import from_all_ranks
+from yunmo_megatron.gathering import from_all_ranks
 from yunmo_megatron.verification.recordings import Key, Recording
 from yunmo_megatron.verification.rounding import FP32, Noise
 from yunmo_megatron.verification.shards import Shard
