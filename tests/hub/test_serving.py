@@ -60,6 +60,18 @@ def test_stop_tokens_template_and_family_survive_two_runs_on_data_without_them(t
     assert served(tmp_path / "out") == served(tmp_path / "in") == ("mistral", [2, 3], [2, 3], 0.6, TEMPLATE)
 
 
+def test_sampling_defaults_that_only_the_config_holds_go_out_as_a_generation_config(tmp_path):
+    saved_model("mistral", tmp_path / "in", eos_token_id=[2, 3])
+    (tmp_path / "in/generation_config.json").unlink()
+    path = tmp_path / "in/config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"do_sample": True, "temperature": 0.6}))
+    assert convert("import-hf", tmp_path / "in", "--output", tmp_path / "ours") == 0
+    assert convert("export-hf", tmp_path / "ours", "--output", tmp_path / "out") == 0
+    for folder in ("in", "out"):
+        generation = loaded(tmp_path / folder).generation_config
+        assert (generation.do_sample, generation.temperature, generation.eos_token_id) == (True, 0.6, [2, 3]), folder
+
+
 def test_a_model_whose_tokenizer_needs_its_own_code_keeps_its_template_and_stop_tokens(tmp_path):
     saved_model("kimi-k2", tmp_path / "in", eos_token_id=7)
     settings = {"auto_map": {"AutoTokenizer": ["own.Tokenizer", None]}, "chat_template": TEMPLATE}

@@ -29,14 +29,15 @@ def fetch(model: str, *patterns: str) -> Path:
 
     Args:
         model: A folder, or a name on the Hugging Face hub.
-        patterns: Globs for the top-level files to download.
+        patterns: Globs for the files to download. Of subfolders only chat templates, `*.jinja`, are taken.
     """
     if Path(model).is_dir():
         return Path(model)
     from huggingface_hub import snapshot_download
 
+    nested = [f"*/*{suffix}" for suffix in {Path(pattern).suffix for pattern in patterns} - {".jinja"}]
     try:
-        return Path(snapshot_download(model, allow_patterns=list(patterns), ignore_patterns=["*/*"]))
+        return Path(snapshot_download(model, allow_patterns=list(patterns), ignore_patterns=nested))
     except Exception as error:  # its HTTP client's errors share no base class
         raise ConfigError(
             f"'{model}' is not a folder, and the Hugging Face hub did not deliver it: {str(error).splitlines()[0]}"

@@ -24,6 +24,8 @@ def origin_of(source: Path, config: PreTrainedConfig, tokenizer: HuggingFaceToke
     """What is to go out again with the model in the folder `source`."""
     family, generation = family_of(config.model_type), read_generation_config(source)
     fields = {name: getattr(config, name) for name in (*family.carried_fields, *SPECIAL_TOKENS)}
+    if generation is None and (sampling := _sampling_in_config(source)):
+        generation = sampling | {name: fields[name] for name in SPECIAL_TOKENS}
     if tokenizer is None:
         return Origin(
             model_type=family.model_type, fields=fields, generation=generation, chat_template=_template_in(source)
@@ -105,6 +107,15 @@ def _fit_ids(
             fields[name] = kept if isinstance(fields[name], list) or len(kept) > 1 else next(iter(kept), None)
     if stale:
         yield f"The ids {sorted(stale)} mean other tokens than when the model came in, so they are no longer special."
+
+
+def _sampling_in_config(source: Path) -> dict[str, Any]:
+    """Older models keep their defaults for generation in `config.json`, and have no file for them."""
+    from transformers import GenerationConfig, PreTrainedConfig
+
+    names = GenerationConfig().to_dict().keys() - PreTrainedConfig().to_dict().keys() - {"use_cache", *SPECIAL_TOKENS}
+    stored = json.loads((source / "config.json").read_bytes())
+    return {name: stored[name] for name in sorted(names) if not name.startswith("_") and stored.get(name) is not None}
 
 
 def _template_in(source: Path) -> str | None:
