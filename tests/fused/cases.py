@@ -76,6 +76,11 @@ def check_experts(device="cpu"):
     assert_close(actual + [weight.main_grad - 1 for weight in weights], expected, tolerance)
     assert (buffers[:, 1] == 1).all()
 
+    for frozen in (weights[3:4], weights):  # they keep their buffers, which the optimizer goes on reading
+        before = [weight.requires_grad_(False).main_grad.clone() for weight in frozen]
+        assert_close(with_gradients(lambda x: fused(x, *weights, notify=False), tensors[0]), expected[:2], tolerance)
+        assert all(weight.main_grad.equal(old) for weight, old in zip(frozen, before, strict=True))
+
     total, rows = torch.randn(50, 1100, device=device), torch.randn(len(index), 1100).to(device, dtype)
     expected = total.double().index_add(0, index, rows.double())
     add_rows(total, rows, index)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.compare import assert_close, relative_error
-from tests.runs import SMALL, gradients
+from tests.runs import SMALL, tensors, train
 from yunmo_megatron.fused import router as fused_router
 from yunmo_megatron.fused.router import router_logits
 from yunmo_megatron.fused.routing import route_arrivals, route_tokens
@@ -60,8 +60,48 @@ def with_the_router():
     )
 
 
-def test_megatrons_router_takes_it(start):
-    flags = f"--recipe tiny-moe {SMALL} --bf16 --moe-router-dtype fp32"
-    run, actual = gradients(flags, start("--recipe tiny-moe"), prepare=with_the_router)
-    assert "routed" in run.output + run.log
-    assert_close(actual, gradients(flags, start("--recipe tiny-moe"))[1], 2e-2)
+def first_step(flags, folder, prepare=None):
+    """What the ranks printed, and Adam's first moments, which are multiples of the gradients."""
+    model = "--recipe tiny-dense --num-layers 2 --num-experts 4 --moe-ffn-hidden-size 64 --init-method-std 0.08"
+    run = train(f"{model} {SMALL} --seq-length 32 --train-iters 1 --save {folder} {flags}", prepare=prepare)
+    return run.output + run.log, tensors(folder, "optimizer.state.exp_avg.")
+
+
+def test_megatrons_router_takes_it(tmp_path):
+    flags = "--bf16 --moe-router-dtype fp32"
+    printed, actual = first_step(flags, tmp_path / "ours", with_the_router)
+    assert "routed" in printed
+    assert_close(actual, first_step(flags, tmp_path / "stock")[1], 2e-2)
+
+
+def with_some_experts_frozen_late():
+    """After the optimizer is built, so that they keep their `main_grad`: one expert, and a layer's second matrices."""
+    from megatron.core.transformer.moe.moe_layer import MoELayer
+
+    stock = MoELayer.forward
+
+    def forward(layer, *args, **kwargs):
+        experts = layer.experts.local_experts
+        for module in (experts[1], *(expert.linear_fc2 for expert in experts if layer.layer_number == 2)):
+            module.requires_grad_(False)
+        return stock(layer, *args, **kwargs)
+
+    MoELayer.forward = forward
+
+
+def with_experts_in_products():
+    """As `fused-ops` does on Hopper, but in fp32 and with plain PyTorch for the kernels."""
+    from tests.fused import plain_products
+    from yunmo_patches import attention_init, fused_ops
+
+    attention_init.patch.options |= fused_ops.patch.options
+    attention_init.patch.include(fused_ops.experts.changes, fused_ops.weight_gradients.changes)
+    plain_products.install()
+    with_some_experts_frozen_late()
+
+
+def test_megatrons_expert_layer_runs_in_the_products_and_leaves_frozen_experts_alone(tmp_path):
+    chunks = "--set engine.feed_forward_chunk_tokens=50 --set engine.feed_forward_serial_backward=true"
+    printed, actual = first_step(chunks, tmp_path / "ours", with_experts_in_products)
+    assert "gathered inside the products" in " ".join(printed.replace("│", " ").split())
+    assert_close(actual, first_step("", tmp_path / "stock", with_some_experts_frozen_late)[1], 1e-5)

@@ -106,12 +106,8 @@ class ExpertProjection(Projection):
 
     def _weight_gradients(self, dout: Operand, x: Operand) -> list[Tensor | None]:
         gradients = [WeightGradient(weight) for weight in self.weights]
-        totals = [
-            gradient.total if weight.requires_grad else torch.zeros_like(weight, dtype=gradient.dtype)
-            for gradient, weight in zip(gradients, self.weights, strict=True)
-        ]
-        self.operations.add_grouped_products(totals, dout, x, self.rows, self.parts)
-        return [each.finish(exclusive=self.exclusive) if each.weight.requires_grad else None for each in gradients]
+        self.operations.add_grouped_products([each.total for each in gradients], dout, x, self.rows, self.parts)
+        return [each.finish(exclusive=self.exclusive) for each in gradients]
 
 
 class UnwatchedExpertProjection(ExpertProjection):

@@ -53,21 +53,15 @@ class _GroupedLinear(torch.autograd.Function):
     def backward(ctx: _GroupedLinearContext, dout: Tensor) -> tuple[Tensor | None, ...]:
         (x,), dout = ctx.saved_tensors, dout.contiguous()
         dx = F.grouped_mm(dout, torch.stack(ctx.weights), offs=ctx.ends)
+        if not any(weight.requires_grad for weight in ctx.weights):
+            return dx, None, None, *[None] * len(ctx.weights)
         dweights = F.grouped_mm(dout.T, x, offs=ctx.ends).contiguous()
         if not ctx.in_graph:
             _add_to_each([weight.main_grad for weight in ctx.weights], dweights)  # type: ignore[attr-defined]
             return dx, None, None
         accumulators = [WeightGradient(weight) for weight in ctx.weights]
         _add_to_each([accumulator.total for accumulator in accumulators], dweights)
-        return (
-            dx,
-            None,
-            None,
-            *(
-                accumulator.finish(exclusive=True) if accumulator.weight.requires_grad else None
-                for accumulator in accumulators
-            ),
-        )
+        return dx, None, None, *(accumulator.finish(exclusive=True) for accumulator in accumulators)
 
 
 def _add_to_each(totals: Sequence[Tensor], stack: Tensor) -> None:

@@ -120,7 +120,8 @@ class _Experts(torch.autograd.Function):
         (x, factors, *kept), layer, dout = ctx.saved_tensors, ctx.layer, packed(dout)
         (first, second), dx, experts = layer.matrices(), layer.new_result(x), len(layer.weights) // 2
         gradients, width = [WeightGradient(weight) for weight in layer.weights], second.shape[1]
-        totals, dfactors = [gradient.total for gradient in gradients], factors.new_zeros(len(factors), -(-width // 256))
+        first_totals, second_totals = _totals(gradients[:experts]), _totals(gradients[experts:])
+        dfactors = factors.new_zeros(len(factors), -(-width // 256))
         for index, (rows, groups) in enumerate(layer.chunks):
             gate_up = kept[index] if kept else layer.first_product(x, factors, first, rows, groups, True)[0]
             dgate_up, activation = x.new_empty(len(rows), 2 * width), x.new_empty(len(rows), width)
@@ -134,10 +135,17 @@ class _Experts(torch.autograd.Function):
                 gl.constexpr(width),
             )
             grouped_product(dtokens, sources, second, "plain", groups, differentiate, arguments)
-            add_weight_gradients(totals[experts:], dtokens, activation, groups.edges, (sources, None))
+            if second_totals:
+                add_weight_gradients(second_totals, dtokens, activation, groups.edges, (sources, None))
             del arguments, gate_up, activation
-            add_weight_gradients(totals[:experts], dgate_up, tokens, groups.edges, (None, sources))
+            if first_totals:
+                add_weight_gradients(first_totals, dgate_up, tokens, groups.edges, (None, sources))
             layer.multiply_into(dx, dgate_up, first, False, rows, groups)
         wanted = zip(gradients, ctx.needs_input_grad[3:], strict=False)
         dweights = (gradient.finish(exclusive=True) if needed else None for gradient, needed in wanted)
         return dx.to(x.dtype), dfactors.sum(1), None, *dweights
+
+
+def _totals(gradients: Sequence[WeightGradient]) -> list[Tensor]:
+    """The buffers that one launch adds to; none if all of these weights are frozen."""
+    return [each.total for each in gradients] if any(each.weight.requires_grad for each in gradients) else []

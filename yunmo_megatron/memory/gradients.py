@@ -32,7 +32,8 @@ class WeightGradient:
     """The accumulator of one weight's gradient within one backward pass: add to `total`, then call `finish`.
 
     Args:
-        weight: The parameter, with or without a `main_grad`.
+        weight: The parameter, with or without a `main_grad`. If it is frozen, its `main_grad` is left alone: one that
+            was frozen after the optimizer was built still has that buffer, and would go on training.
     """
 
     def __init__(self, weight: Tensor) -> None:
@@ -44,7 +45,7 @@ class WeightGradient:
     def total(self) -> Tensor:
         """The buffer to add to: shaped like the weight, in at least fp32. It is `main_grad` if that has this dtype."""
         if self._total is None:
-            main_grad = getattr(self.weight, "main_grad", None)
+            main_grad = getattr(self.weight, "main_grad", None) if self.weight.requires_grad else None
             same_dtype = main_grad is not None and main_grad.dtype == self.dtype
             self._total = main_grad if same_dtype else torch.zeros_like(self.weight, dtype=self.dtype)
         assert self._total is not None
@@ -60,7 +61,7 @@ class WeightGradient:
         """End the accumulation, and return what the caller's `backward` should return for the weight.
 
         That is the sum, if the weight has no `main_grad`. Otherwise the sum is in `main_grad`, and the result is a
-        placeholder that triggers Megatron's hook, or None if there is no hook.
+        placeholder that triggers Megatron's hook, or None if there is no hook. A frozen weight gets None.
 
         Args:
             exclusive: A promise that every use of this weight adds its gradient to `main_grad` itself. It sets
@@ -68,6 +69,8 @@ class WeightGradient:
                 use's gradient is lost.
         """
         weight, total, self._total = self.weight, self._total, None
+        if not weight.requires_grad:
+            return None
         main_grad = getattr(weight, "main_grad", None)
         if main_grad is None:
             return None if total is None else total.to(weight.dtype)
