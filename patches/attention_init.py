@@ -70,9 +70,7 @@ def attention_segments(
 ) -> Any:
     if not settings.options["segment_tokens"]:
         return original(self, hidden_states, *args, **kwargs)
-    from yunmo_patches.mcore.attention.segments import attend_by_segments, why_documents_stay_whole
+    from yunmo_patches.mcore.attention.segments import attend_by_segments, report_segments
 
-    reason = why_documents_stay_whole(self)
-    settings.note(f"documents are not split ({reason})" if reason else "long documents by segments")
-    settings.mark_fired("attention_segments")
+    report_segments(self, settings)
     return attend_by_segments(original, self, hidden_states, settings.options["segment_tokens"], args, kwargs)
