@@ -122,6 +122,9 @@ def forward(
     paths = (path for kind in (AcrossRanks, BySegments, WithoutCopies) for path in settings.offered(kind))
     compute = next(filter(None, (path.choose(mixer, call) for path in paths)), None)
     if compute is None:
+        in_kernel = isinstance(mixer, GatedDeltaNet) or (mixer.two_stage_gates and mixer.use_qk_l2norm)
+        if not in_kernel and settings.device == "cuda":
+            settings.note("KDA through Megatron's own code takes FLA's kernels here (ours include the L2 norms)")
         return original(mixer, hidden, *args, **kwargs)
     named = dict(zip(("attention_mask", "inference_context", "packed_seq_params"), args, strict=False)) | kwargs
     if named.get("inference_context") is not None:

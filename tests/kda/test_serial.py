@@ -1,3 +1,4 @@
+import inspect
 import random
 from itertools import accumulate
 
@@ -7,7 +8,8 @@ import torch
 from tests import oracles
 from tests.compare import assert_close, random_lengths, with_gradients
 from tests.kda.cases import IN_KERNEL, call, kernel_inputs, oracle
-from yunmo_megatron.kda import reference_chunk_kda, serial_chunk_kda
+from yunmo_megatron.kda import chunk_kda, reference_chunk_kda, serial_chunk_kda
+from yunmo_megatron.kda.arguments import by_name
 
 
 def edges(lengths):
@@ -108,3 +110,26 @@ def test_2048_documents_at_32_heads_equal_each_alone():
 def test_what_it_cannot_honour_is_refused(options, error, message):
     with pytest.raises(error, match=message):
         serial_chunk_kda(*kernel_inputs(1, 8)[:5], **options)
+
+
+def test_chunk_kda_reads_each_of_flas_arguments_as_fla_does_or_refuses_it():
+    from fla.ops.kda import chunk_kda as flas
+
+    tensors, bounds = kernel_inputs(1, 8)[:5], edges([4, 4])
+    parameters = [p for p in inspect.signature(flas).parameters.values() if p.default is not p.empty]
+    given = {"output_final_state": True, "cu_seqlens": bounds, "state_v_first": True}
+    expected = reference_chunk_kda(*tensors, **given)
+
+    def in_order(**options):
+        return [options.get(parameter.name, parameter.default) for parameter in parameters]
+
+    assert_close(chunk_kda(*tensors, *in_order(**given)), expected, 1e-6)
+    assert_close(chunk_kda(*tensors, None, None, True, cu_seqlens=bounds, transpose_state_layout=True), expected, 1e-6)
+    whole = serial_chunk_kda(*tensors, cu_seqlens_cpu=bounds, official_forward_serial_backward=False)
+    assert_close(whole[0], expected[0], 1e-6)
+    with pytest.raises(ValueError, match="cp_context"):
+        chunk_kda(*tensors, *in_order(cp_context=object()))
+    with pytest.raises(ValueError, match="pass both"):
+        chunk_kda(*tensors, cu_seqlens_cpu=bounds)
+    with pytest.raises(TypeError, match="chunk_kda got an unexpected argument 'cu_seqlen'"):
+        by_name(tuple(tensors), {"cu_seqlen": bounds})

@@ -1,12 +1,12 @@
 """The arguments of one call of the delta rule, and what has to hold between them."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 
 class Call(NamedTuple):
-    """The arguments of FLA's `chunk_kda`, in its order. `reference_chunk_kda` describes them."""
+    """The arguments of FLA's `chunk_kda`, in its order up to `A_log`. `reference_chunk_kda` describes them."""
 
     q: Tensor
     k: Tensor
@@ -30,6 +30,26 @@ class Call(NamedTuple):
     A_log: Tensor | None = None
     dt_bias: Tensor | None = None
     chunk_size: int = 64
+
+
+_POSITIONAL = (*Call._fields[: Call._fields.index("A_log")], "cp_context", "use_graph", "max_num_seqs")
+
+
+def by_name(args: tuple[Any, ...], options: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of a call of FLA's `chunk_kda` as keywords, in the one spelling that all kernels read alike."""
+    named = dict(zip(_POSITIONAL, args, strict=False))
+    if len(named) < len(args):
+        raise TypeError(f"chunk_kda takes at most {len(named)} positional arguments, got {len(args)}")
+    if twice := named.keys() & options.keys():
+        raise TypeError(f"chunk_kda got multiple values for argument '{min(twice)}'")
+    named |= options
+    if unknown := named.keys() - {*_POSITIONAL, *Call._fields, "transpose_state_layout"}:  # FLA would ignore it
+        raise TypeError(f"chunk_kda got an unexpected argument '{min(unknown)}'")
+    if named.pop("transpose_state_layout", False):
+        named["state_v_first"] = True
+    if named.get("cu_seqlens") is None and named.get("cu_seqlens_cpu") is not None:
+        raise ValueError("cu_seqlens_cpu is only a copy of cu_seqlens, without which FLA sees one document; pass both")
+    return named
 
 
 def as_kda(call: Call) -> Call:

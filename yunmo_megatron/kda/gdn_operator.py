@@ -20,7 +20,8 @@ def gated_delta_rule(call: Call) -> tuple[Tensor, Tensor | None]:
     """The output and, if asked for, the final states. `g` is the log decay itself, and `beta` the step itself."""
     plan = operator.plan_of(call)
     tensors = (x.flatten(0, 1).contiguous() for x in (call.q, call.k, call.v, call.g.float(), call.beta.float()))
-    initial, scale = operator.value_first(call.initial_state, call), call.scale or call.q.shape[3] ** -0.5
+    initial = operator.value_first(call.initial_state, call)
+    scale = call.q.shape[3] ** -0.5 if call.scale is None else call.scale
     out, final = _GatedDeltaRule.apply(plan, float(scale), call.output_final_state, *tensors, initial, None, None)
     return out.view(call.v.shape), operator.as_given(final, call)
 

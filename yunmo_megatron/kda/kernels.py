@@ -9,7 +9,7 @@ from torch import Tensor
 
 from yunmo_megatron import hopper
 from yunmo_megatron.kda import reference
-from yunmo_megatron.kda.arguments import Call, as_kda, document_bounds, end_to_end
+from yunmo_megatron.kda.arguments import Call, as_kda, by_name, document_bounds, end_to_end
 from yunmo_megatron.sequence import Documents
 
 _OPTIONS = frozenset(Call._fields)
@@ -36,7 +36,7 @@ def chunk_kda(q: Tensor, *args: Any, **options: Any) -> tuple[Tensor, Tensor | N
 
     Ours serve what `why_not_ours` accepts, given `use_qk_l2norm_in_kernel` and, for KDA, no shared key heads.
     """
-    return kernels_for(q).chunk_kda(q, *args, **options)
+    return kernels_for(q).chunk_kda(**by_name((q, *args), options))
 
 
 def why_not_ours(device: torch.device, dtype: torch.dtype, key_width: int, value_width: int) -> str | None:
@@ -146,7 +146,8 @@ def _convolution(x: Tensor, weight: Tensor, *args: Any, **options: Any) -> tuple
     ):
         from yunmo_megatron.kda.chunks.convolution import convolve
 
-        bounds = document_bounds(x, options.get("cu_seqlens_cpu", options.get("cu_seqlens")))
+        on_host = options.get("cu_seqlens_cpu")
+        bounds = document_bounds(x, options.get("cu_seqlens") if on_host is None else on_host)
         return convolve(x.flatten(0, 1), weight, end_to_end(bounds, len(x))).view(x.shape), None
     from fla.modules.causal_conv1d import causal_conv1d
 

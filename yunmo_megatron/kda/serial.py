@@ -100,6 +100,8 @@ def serial_chunk_kda(
         chunk_size=chunk_size,
     )
     if not official_forward_serial_backward:
+        if cu_seqlens is None and cu_seqlens_cpu is not None:
+            cu_seqlens = cu_seqlens_cpu.to(q.device)
         return kernel(
             *(q, k, v, g, beta),
             initial_state=initial_state,
