@@ -35,6 +35,30 @@ def hybrid_problems(run: Run, options: Options) -> Iterator[str]:
         yield "With --multi-latent-attention, Megatron gives * layers no rotary embedding. Drop the flag."
 
 
+def kda_problems(run: Run, options: Options) -> Iterator[str]:
+    """What Megatron would find only as it builds the layer, or in the second step."""
+    args = run.args
+    if "K" not in run.geometry.symbols or run.own_script:
+        return
+    for flag in ("linear-num-{}-heads", "linear-{}-head-dim"):
+        keys, values = (flag.format(side) for side in ("key", "value"))
+        if (key_size := vars(args)[keys.replace("-", "_")]) != (value_size := vars(args)[values.replace("-", "_")]):
+            yield f"KDA needs --{keys} ({key_size}) and --{values} ({value_size}) to be equal. Set both."
+    if run.geometry.model.kda_two_stage_gates and args.normalization == "LayerNorm" and args.overlap_grad_reduce:
+        yield (
+            "With model.kda_two_stage_gates, KDA never reads the bias of its output norm, and --overlap-grad-reduce "
+            "would wait for its gradient. Use --normalization RMSNorm, or drop --overlap-grad-reduce."
+        )
+
+
+def activation_problems(run: Run, options: Options) -> Iterator[str]:
+    args = run.args
+    fuses_the_bias = args.add_bias_linear and args.bias_gelu_fusion
+    has_dense_mlp = "-" in run.geometry.symbols or args.moe_shared_expert_intermediate_size
+    if args.quick_geglu and fuses_the_bias and has_dense_mlp and not run.own_script:
+        yield "Megatron fuses the bias with --quick-geglu only in routed experts. Add --no-bias-gelu-fusion."
+
+
 def missing_from_fused_core(config: TransformerConfig | Namespace) -> str | None:
     """The maths that Megatron's config, or its flags, ask of the core attention and that ours lacks."""
     for asked, name in (

@@ -2,7 +2,7 @@
 
 from yunmo_megatron import Option, Patch
 from yunmo_patches import FLA, MEGATRON, MODEL
-from yunmo_patches.checks.layers import hybrid_problems
+from yunmo_patches.checks.layers import activation_problems, hybrid_problems, kda_problems
 from yunmo_patches.checks.optimizers import optimizer_problems
 from yunmo_patches.compat import (
     backend,
@@ -44,5 +44,7 @@ for concern in (
 ):
     patch.include(concern.changes)
 patch.check(hybrid_problems)
+patch.check(kda_problems)
+patch.check(activation_problems)
 patch.check(optimizer_problems)
 patch.check(routers.router_problems)

@@ -1,4 +1,4 @@
-"""Zero-centred norms on local layers. Stock has them only through Transformer Engine."""
+"""Zero-centred norms and an fp32 residual on local layers. Stock has them only through Transformer Engine."""
 
 from __future__ import annotations
 
@@ -32,6 +32,18 @@ def centre_on_zero(settings: Settings, norm: nn.RMSNorm | nn.LayerNorm) -> None:
     from yunmo_patches.mcore import zero_centred_norm
 
     zero_centred_norm.centre_on_zero(norm)
+
+
+@changes.rewrite(
+    _TORCH_NORM,
+    "instance = norm_cls(normalized_shape=hidden_size, eps=eps)",
+    after="if config.fp32_residual_connection and hidden_size == config.hidden_size: narrow_the_residual(instance)",
+)
+def narrow_the_residual(settings: Settings, norm: nn.RMSNorm | nn.LayerNorm) -> None:
+    """Transformer Engine's norms cast their input to their weight's type, and Megatron's layers count on that."""
+    from yunmo_patches.mcore.norms import to_weights_type
+
+    norm.register_forward_pre_hook(to_weights_type)
 
 
 @changes.before(f"{DELTA_LAYER}.__init__", "self", "config", "submodules", proof=False)

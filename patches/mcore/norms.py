@@ -1,6 +1,7 @@
-"""Which layers can take a norm that also returns the residual."""
+"""Norms on the residual stream: which layers can take one that also returns it, and what an fp32 stream needs."""
 
 from megatron.core.transformer.transformer_layer import TransformerLayer
+from torch import Tensor, nn
 
 
 def why_not_residual_in_norm(layer: TransformerLayer) -> str | None:
@@ -14,3 +15,8 @@ def why_not_residual_in_norm(layer: TransformerLayer) -> str | None:
         if unsuited:
             return reason
     return None
+
+
+def to_weights_type(norm: nn.RMSNorm | nn.LayerNorm, given: tuple[Tensor]) -> Tensor:
+    """A forward pre-hook."""
+    return given[0].to(norm.weight.dtype)

@@ -33,7 +33,7 @@ _stand_in("torch:Tensor.pin_memory", _DEVICE, "unchanged")
 for _name in (
     *("current_device", "device_count", "set_device", "synchronize", "get_device_properties"),
     *("current_stream", "stream", "Stream", "Event", "is_current_stream_capturing"),
-    *("manual_seed", "get_rng_state", "set_rng_state", "memory_stats"),
+    *("manual_seed", "initial_seed", "get_rng_state", "set_rng_state", "memory_stats"),
 ):
     _stand_in(f"torch.cuda:{_name}", _DEVICE, _name)
 _stand_in("megatron.core.tensor_parallel.random:_set_cuda_rng_state", _DEVICE, "set_rng_state")

@@ -6,7 +6,7 @@ import pytest
 
 from tests.compare import relative_error
 from tests.ranks import on_ranks
-from tests.runs import CP, EP, PP, SMALL, TP, cached_gradients, gradients, train
+from tests.runs import CP, EP, PP, SMALL, TP, cached_gradients, gradients, train, yunmo
 from tests.training.test_layouts import MLA, TIED
 
 DENSE, KDA = "--recipe tiny-dense --num-layers 1", "--recipe tiny --hybrid-layer-pattern K-"
@@ -95,6 +95,33 @@ def test_a_layout_that_stock_crashes_on(start, model, world, layout, repair, sym
     actual, expected = gradients(command, start(model), world)[1], gradients(f"{model} {SMALL}", start(model))[1]
     assert max(relative_error(actual[key], expected[key]) for key in expected) < 1e-5
     assert symptom in train(f"{command} --train-iters 1 --no-patch {repair}", world, succeeds=False).output
+
+
+def test_an_fp32_residual_in_bf16_gives_the_gradients_of_fp32(start):
+    model = "--recipe tiny-moe --hybrid-layer-pattern K-+E --moe-router-topk 4"
+    assert error_on_two_ranks(start, model, f"--bf16 --fp32-residual-connection {PP} 2") < 5e-2
+
+
+@pytest.mark.parametrize(
+    ("flags", "message", "remedy"),
+    [
+        (f"{KDA} --linear-num-value-heads 8", "(4) and --linear-num-value-heads (8)", "--linear-num-key-heads 8"),
+        (f"{KDA} --linear-key-head-dim 8", "(8) and --linear-value-head-dim (16)", None),
+        (f"{KDA} --normalization LayerNorm --overlap-grad-reduce", "never reads the bias", "--normalization RMSNorm"),
+        (
+            f"{DENSE} --quick-geglu --set megatron.swiglu=false --set megatron.disable-bias-linear=false",
+            "Add --no-bias-gelu-fusion",
+            "--no-bias-gelu-fusion --mtp-num-layers 2 --mtp-hsm",  # which also reads the device's seed
+        ),
+        (f"{DENSE} --num-experts 4 --moe-num-hash-layers 1", "only in hybrid stacks", None),
+    ],
+    ids=["heads", "widths", "unused-bias", "quick-geglu", "hash"],
+)
+def test_plan_refuses_what_megatron_would_stop_on_later(flags, message, remedy):
+    statuses, output = yunmo(f"plan {flags}")
+    assert statuses == [2] and message in " ".join(output.split())
+    if remedy:
+        assert len(train(f"{flags} {remedy} {SMALL} --train-iters 2").losses) == 2
 
 
 def test_resuming_the_distributed_optimizer(tmp_path):

@@ -131,6 +131,10 @@ def manual_seed(seed: int) -> None:
     torch.default_generator.manual_seed(seed)
 
 
+def initial_seed() -> int:
+    return torch.default_generator.initial_seed()
+
+
 def get_rng_state(device: object = "cuda") -> Tensor:
     return torch.default_generator.get_state()
 
