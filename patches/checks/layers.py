@@ -40,10 +40,11 @@ def kda_problems(run: Run, options: Options) -> Iterator[str]:
     args = run.args
     if "K" not in run.geometry.symbols or run.own_script:
         return
-    for flag in ("linear-num-{}-heads", "linear-{}-head-dim"):
-        keys, values = (flag.format(side) for side in ("key", "value"))
-        if (key_size := vars(args)[keys.replace("-", "_")]) != (value_size := vars(args)[values.replace("-", "_")]):
-            yield f"KDA needs --{keys} ({key_size}) and --{values} ({value_size}) to be equal. Set both."
+    unequal = "KDA needs --linear-{} ({}) and --linear-{} ({}) to be equal. Set both."
+    if args.linear_num_key_heads != args.linear_num_value_heads:
+        yield unequal.format("num-key-heads", args.linear_num_key_heads, "num-value-heads", args.linear_num_value_heads)
+    if args.linear_key_head_dim != args.linear_value_head_dim:
+        yield unequal.format("key-head-dim", args.linear_key_head_dim, "value-head-dim", args.linear_value_head_dim)
     if run.geometry.model.kda_two_stage_gates and args.normalization == "LayerNorm" and args.overlap_grad_reduce:
         yield (
             "With model.kda_two_stage_gates, KDA never reads the bias of its output norm, and --overlap-grad-reduce "
