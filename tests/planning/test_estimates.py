@@ -129,6 +129,7 @@ def test_what_is_past_its_limits_is_refused(plan, flags, message):
         "--recompute-granularity selective",
         "--recompute-granularity selective --patch activation-checkpointing",
         "--mtp-num-layers 1 --patch activation-offload",
+        "--exit-on-missing-checkpoint",
     ],
 )
 def test_plan_and_train_give_one_answer(flags):
