@@ -51,7 +51,8 @@ def sharing_one_gpu(rank):
     return {"LOCAL_RANK": "0", "NCCL_HOSTID": f"rank{rank}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
 
 
-def _run_rank(function, args, environment, backend, folder):
+def _run_rank(call, environment, backend, folder):
+    """`call` comes pickled, since loading it imports the test's module, which may start CUDA."""
     os.environ.update(environment)
     multiprocessing.set_start_method("fork", force=True)  # for the data loader's workers, as under torchrun
     rank = int(environment["RANK"])
@@ -59,6 +60,7 @@ def _run_rank(function, args, environment, backend, folder):
         os.dup2(out.fileno(), 1)
         os.dup2(out.fileno(), 2)
     try:
+        function, args = pickle.loads(call)
         if backend:
             dist.init_process_group(backend)
         result = True, function(*args)
@@ -88,17 +90,17 @@ def _gpu_parent():
 def launch(function, world=1, *args, backend=None, gpu=False, timeout=300, environment=None):
     """Each rank's result, and what they printed. A rank that was killed gives None."""
     inherited = {key: value for key, value in os.environ.items() if key.startswith(("YUNMO_", "HF_"))}
-    job = function, world, args, backend, gpu, timeout, inherited, environment or {}
+    job = pickle.dumps((function, args)), world, backend, gpu, timeout, inherited, environment or {}
     return _gpu_parent().submit(_launch, *job).result() if gpu else _launch(*job)
 
 
-def _launch(function, world, args, backend, gpu, timeout, inherited, environment):
+def _launch(call, world, backend, gpu, timeout, inherited, environment):
     context, port = multiprocessing.get_context("fork") if gpu else FORKS, free_port()
     with tempfile.TemporaryDirectory() as name:
         folder, processes = Path(name), []
         for rank in range(world):
             own = inherited | rank_environment(rank, world, port) | (sharing_one_gpu(rank) if gpu else {}) | environment
-            processes.append(context.Process(target=_run_rank, args=(function, args, own, backend, folder)))
+            processes.append(context.Process(target=_run_rank, args=(call, own, backend, folder)))
             processes[-1].start()
         deadline = time.monotonic() + timeout
         while (running := [p for p in processes if p.is_alive()]) and time.monotonic() < deadline:

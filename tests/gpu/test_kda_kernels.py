@@ -1,5 +1,6 @@
 """Our KDA kernels against fp64, and their errors against FLA's. Run with -s to see both."""
 
+import math
 import subprocess
 import sys
 
@@ -28,16 +29,28 @@ def on_hopper():
         ("mild", [2048], {"alike": 3}),
         *((decay, [1, 1, 700, 1, 63, 64, 65, 1, 1152], {}) for decay in ("near 0", "near -20")),
         ("mild", [1] * 64, {}),
-        ("near 0", [8000], {}),
     ],
 )
 def test_errors_are_no_larger_than_flas(decay, lengths, options):
+    own, flas = errors_beside_flas(decay, lengths, **options)
+    assert not [name for name in own if not own[name] <= flas[name]]
+
+
+def test_errors_are_no_larger_than_flas_where_a_sequence_is_cut():
+    """`dA_log` is 16 sums whose terms mostly cancel, so its error varies twofold between draws. Four are pooled."""
+    draws = [errors_beside_flas("near 0", [length]) for length in range(8000, 8004)]
+    pooled = [math.hypot(*(errors.pop("dA_log") for errors in side)) for side in zip(*draws, strict=True)]
+    assert pooled[0] <= pooled[1]
+    assert not [name for own, flas in draws for name in own if not own[name] <= flas[name]]
+
+
+def errors_beside_flas(decay, lengths, **options):
     from fla.ops.kda import chunk_kda
 
     with yunmo_megatron.apply("kernel-presets", defaults=False):
         own, flas = Problem("cuda", lengths, 16, decay, **options).errors(ours, chunk_kda)
     print(decay, len(lengths), options, *(f"{name} {own[name]:.5f}/{flas[name]:.5f}" for name in own))
-    assert not [name for name in own if not own[name] <= flas[name]]
+    return own, flas
 
 
 @pytest.mark.parametrize(

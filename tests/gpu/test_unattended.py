@@ -1,6 +1,7 @@
 """Bad steps, asynchronous saves and the timing of ranks, on the GPU's fast path."""
 
 import os
+from functools import partial
 
 import pytest
 import torch
@@ -8,9 +9,11 @@ import torch
 from tests.gpu.test_restart import DETERMINISTIC
 from tests.gpu.test_training import BATCH, DENSE, HYBRID
 from tests.ranks import on_ranks
-from tests.runs import train
+from tests.runs import TP, train
 from tests.training.test_bad_steps import bad_steps, history
 from tests.training.test_resume import assert_identical
+from tests.training.test_stalls import freeze, in_step, wait_for_a_dead_file_server
+from yunmo_megatron.gathering import distinct_values
 
 pytestmark = pytest.mark.gpu
 
@@ -60,3 +63,22 @@ def time_a_late_rank():
 def test_the_wait_in_a_collective_is_told_from_work():
     early, late = on_ranks(time_a_late_rank, 2, gpu=True)
     assert early > 0.75 and late < 0.25
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [(wait_for_a_dead_file_server, "in wait_for_a_dead_file_server"), (freeze, "its process is frozen")],
+    ids=["waiting", "frozen"],
+)
+def test_the_rank_that_stopped_is_named_on_nccl(fault, words):
+    command = f"{DENSE} {BATCH} --bf16 {TP} 2 --train-iters 4 --stall-seconds 4"
+    run = train(command, 2, succeeds=False, gpu=True, prepare=partial(in_step, 3, 1, fault), timeout=90)
+    assert "Rank 1 on" in run.output and words in run.output and len(run.losses) == 2
+
+
+def same_and_differing_values():
+    return distinct_values("same"), distinct_values({"rank": os.environ["RANK"]})
+
+
+def test_ranks_compare_values_on_nccl():
+    assert on_ranks(same_and_differing_values, 2, gpu=True) == [(["same"], [{"rank": "0"}, {"rank": "1"}])] * 2
