@@ -75,8 +75,11 @@ def _add_rows(
     if KEEP and start == stop:
         return
     inside, value = column < width, tl.zeros((BLOCK,), tl.float32)
-    for position in tl.range(start, stop, num_stages=4):
-        value += tl.load(x + tl.load(sources + position) * width + column, inside).to(tl.float32)
+    for first in range(start, stop, 8):
+        for position in tl.static_range(8):  # so that several loads are under way at once
+            wanted = first + position < stop
+            source = tl.load(sources + first + position, wanted, 0)
+            value += tl.load(x + source * width + column, inside & wanted, 0.0).to(tl.float32)
     place = total + row * width + column
     if KEEP:
         value += tl.load(place, inside).to(tl.float32)

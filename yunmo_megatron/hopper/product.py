@@ -1,7 +1,7 @@
 """A matrix product with an epilogue: each tile goes through a function of the caller's before it reaches memory.
 
-Each program takes tiles of 128 x 256 in turn. Eight warps multiply, and leave the tile in shared memory, rounded to
-bf16 as a separate product would be. Four more warps run the epilogue on it, while the eight multiply the next tile.
+Each program takes tiles of 128 x 256 in turn. Two warpgroups multiply, and leave the tile in shared memory, rounded to
+bf16 as a separate product would be. A third runs the epilogue on it while they multiply the next.
 In a grouped product each group of rows has a right matrix of its own, and the rows may be gathered as they are loaded.
 """
 
@@ -36,8 +36,8 @@ _BAND = gl.constexpr(16)
 """Rows of tiles that are visited together, so that neighbouring programs share operands in L2."""
 ONCE = gl.constexpr("evict_first")
 """The eviction policy for what an epilogue reads and writes, which would otherwise push the operands out of L2."""
-_SUMS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [8, 1], [16, 256, 16]))
-_GATHERED = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [8, 1], [1, 0]))
+_SUMS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 256, 16]))
+_GATHERED = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 
 
 def product(
@@ -71,7 +71,7 @@ def product(
     operands = tiles_of(packed(left), [128, _DEPTH.value]), tiles
     with torch.cuda.device(left.device):
         _product[(programs,)](
-            *operands, (), only_if, rows, down, across, depth, finish, arguments, num_warps=8, maxnreg=168
+            *operands, (), only_if, rows, down, across, depth, finish, arguments, num_warps=4, maxnreg=168
         )
 
 
@@ -107,7 +107,7 @@ def grouped_product(
     with torch.cuda.device(left.device):
         _product[(programs,)](
             tiles_of(left, [128, depth]), right.tiles(block), tables, None, 0, 0, across, left.shape[1], finish,
-            arguments, num_warps=8, maxnreg=168,
+            arguments, num_warps=4, maxnreg=168,
         )  # fmt: skip
 
 
@@ -125,17 +125,33 @@ def strip_indices() -> tuple[gl.tensor, gl.tensor]:
 
 
 class _Operands(NamedTuple):
-    """The two matrices, and their ring of buffers in shared memory."""
+    """The two matrices and the extent of the work, as `_product` gets them."""
 
     left: tma.tensor_descriptor
     right: tma.tensor_descriptor
-    left_stages: gl.shared_memory_descriptor
-    right_stages: gl.shared_memory_descriptor
-    loaded: gl.shared_memory_descriptor
-    """For each stage: the copy engine has filled it."""
-    depth: gl.tensor
     groups: gl.tuple
-    """Empty; or `Groups.used`, `Groups.tiles` and `Matrices.slots`; and after them the sources and rows to gather."""
+    down: gl.tensor
+    across: gl.tensor
+    depth: gl.tensor
+
+
+class _Stages(NamedTuple):
+    """The ring of buffers for the two operands."""
+
+    left: gl.shared_memory_descriptor
+    right: gl.shared_memory_descriptor
+    loaded: gl.shared_memory_descriptor
+    """For each stage: the loads have filled it."""
+    free: gl.shared_memory_descriptor
+    """For each stage: the first warpgroup has multiplied it."""
+
+
+class _Tile(NamedTuple):
+    """The buffer for a finished tile, and the barriers that pass it to the epilogue and back."""
+
+    halves: gl.shared_memory_descriptor
+    filled: gl.shared_memory_descriptor
+    emptied: gl.shared_memory_descriptor
 
 
 @gluon.jit(do_not_specialize=["rows", "down", "across", "depth"])
@@ -143,7 +159,10 @@ def _product(
     left: tma.tensor_descriptor, right: tma.tensor_descriptor, groups: gl.tuple, only_if: gl.base_value,
     rows: gl.tensor, down: gl.tensor, across: gl.tensor, depth: gl.tensor, FINISH: gl.constexpr, arguments: gl.tuple,
 ) -> None:  # fmt: skip
-    """The result has `down` x `across` tiles. The barriers `filled` and `emptied` pass `halves` back and forth."""
+    """The result has `down` x `across` tiles.
+
+    `groups` is empty; or `Groups.used`, `Groups.tiles` and `Matrices.slots`, and then the sources and rows to gather.
+    """
     if only_if is not None:
         if not gl.load(only_if):
             return
@@ -151,20 +170,20 @@ def _product(
         down = gl.load(groups[0])
         if gl.program_id(0) >= down * across:
             return
-    ARRIVALS: gl.constexpr = 1 + 8 * 32 * (len(groups) > 3)  # each thread that gathers arrives for its own copies
-    operands = _Operands(
-        left, right, buffers(left, _STAGES), buffers(right, _STAGES), barriers(_STAGES, ARRIVALS), depth, groups
-    )
-    halves = gl.allocate_shared_memory(left.dtype, [2, 128, 128], left.layout)
-    filled, emptied = barriers(1, 1), barriers(1, 1)
+    GATHERS: gl.constexpr = len(groups) > 3
+    loaded = barriers(_STAGES, 1 + 8 * 32 * GATHERS)  # each thread that gathers arrives for its own copies
+    stages = _Stages(buffers(left, _STAGES), buffers(right, _STAGES), loaded, barriers(_STAGES, 1))
+    tile = _Tile(gl.allocate_shared_memory(left.dtype, [2, 128, 128], left.layout), barriers(1, 2), barriers(1, 1))
+    operands = _Operands(left, right, groups, down, across, depth)
     fence_async_shared()
     gl.warp_specialize(
         [
-            (_multiply, (operands, halves, filled, emptied, down, across)),
-            (_run_epilogue, (FINISH, arguments, groups, halves, filled, emptied, rows, down, across)),
+            (_run_epilogue, (FINISH, arguments, groups, tile, rows, down, across)),
+            (_multiply, (operands, stages, tile, gl.constexpr(0))),
+            (_multiply, (operands, stages, tile, gl.constexpr(64))),
         ],
-        [4],
-        [168],
+        [4, 4],
+        [168, 168],
     )
 
 
@@ -177,31 +196,7 @@ def _tile_corner(tile: gl.tensor, down: gl.tensor, across: gl.tensor) -> tuple[g
 
 
 @gluon.jit
-def _sources(operands: _Operands, tile: gl.tensor, down: gl.tensor, across: gl.tensor) -> gl.tuple:
-    """A tile's first row in `left`, or each of its rows if they are gathered; its column; and its matrix's slot."""
-    row, column = _tile_corner(tile, down, across)
-    slot = gl.to_tensor(0)
-    if len(operands.groups) > 0:
-        entry = operands.groups[1] + row // TILE_ROWS * 3
-        row, slot = gl.load(entry), gl.load(operands.groups[2] + gl.load(entry + 2))
-        if len(operands.groups) > 3:
-            each = gl.minimum(row + gl.arange(0, TILE_ROWS, gl.SliceLayout(1, _GATHERED)), gl.load(entry + 1) - 1)
-            row = gl.load(operands.groups[3] + each)
-    return row, column, slot
-
-
-@gluon.jit
-def _load_operands(
-    operands: _Operands, cursor: gl.tuple, use: gl.tensor, down: gl.tensor, across: gl.tensor
-) -> gl.tuple:
-    """Start the loads at `cursor`, and return the next cursor. It runs ahead of the products, across tiles too."""
-    tile, row, column, slot, start = cursor
-    stage, wanted = use % _STAGES, tile < down * across
-    loaded, right = operands.loaded.index(stage), operands.right
-    GATHERS: gl.constexpr = len(operands.groups) > 3
-    mbarrier.expect(loaded, (TILE_COLUMNS if GATHERS else TILE_ROWS + TILE_COLUMNS) * _DEPTH * 2, wanted)
-    if not GATHERS:
-        tma_load(operands.left, [row, start], loaded, operands.left_stages.index(stage), wanted)
+def _right_corner(right: tma.tensor_descriptor, slot: gl.tensor, column: gl.tensor, start: gl.tensor) -> gl.tuple:
     if len(right.block_shape) == 4:
         if right.block_shape[3] == TILE_COLUMNS:
             corner = [slot, 0, start, column * TILE_COLUMNS]
@@ -213,79 +208,113 @@ def _load_operands(
         corner = [column * TILE_COLUMNS, start]
     else:
         corner = [start, column * TILE_COLUMNS]
-    tma_load(right, corner, loaded, operands.right_stages.index(stage), wanted)
-    if GATHERS:
-        if wanted:
-            first = gl.multiple_of(row.to(gl.int64) * operands.depth + start, _DEPTH)
-            place = operands.groups[4] + first[:, None] + gl.arange(0, _DEPTH, gl.SliceLayout(0, _GATHERED))[None, :]
-            gather_load(operands.left_stages.index(stage), place)
-            async_copy.mbarrier_arrive(loaded, increment_count=False)
-    start += _DEPTH
-    if start >= operands.depth:
-        tile += gl.num_programs(0)
-        row, column, slot = _sources(operands, gl.minimum(tile, down * across - 1), down, across)
-        start = 0
-    return tile, row, column, slot, start
+    return corner
 
 
 @gluon.jit
-def _multiply(
-    operands: _Operands, halves: gl.shared_memory_descriptor, filled: gl.shared_memory_descriptor,
-    emptied: gl.shared_memory_descriptor, down: gl.tensor, across: gl.tensor,
-) -> None:  # fmt: skip
-    """The eight warps that load and multiply."""
-    row, column, slot = _sources(operands, gl.program_id(0), down, across)
-    cursor = gl.program_id(0), row, column, slot, gl.to_tensor(0)
+def _cursor(operands: _Operands, index: gl.tensor, FIRST: gl.constexpr) -> gl.tuple:
+    """The start of a tile: its index; its first row in `left`, or each gathered row's offset in units of `_DEPTH`; its
+    column; its matrix's slot; and the depth reached."""
+    down, across, groups = operands.down, operands.across, operands.groups
+    row, column = _tile_corner(gl.minimum(index, down * across - 1), down, across)
+    slot = gl.to_tensor(0)
+    if len(groups) > 0:
+        entry = groups[1] + row // TILE_ROWS * 3
+        row, slot = gl.load(entry), gl.load(groups[2] + gl.load(entry + 2))
+        if len(groups) > 3:
+            each = gl.minimum(row + FIRST + gl.arange(0, 64, gl.SliceLayout(1, _GATHERED)), gl.load(entry + 1) - 1)
+            row = gl.load(groups[3] + each) * (operands.depth // _DEPTH)
+    return index, row, column, slot, gl.to_tensor(0)
+
+
+@gluon.jit
+def _load(
+    operands: _Operands, stages: _Stages, cursor: gl.tuple, use: gl.tensor, FIRST: gl.constexpr, REUSED: gl.constexpr
+) -> gl.tuple:
+    """Fill the stage of `use` from `cursor`, and return the next cursor. It runs ahead of the products, across tiles.
+
+    Each warpgroup gathers its own rows. The second starts the copy engine, once the first has finished with the stage.
+    """
+    index, row, column, slot, start = cursor
+    stage, wanted = use % _STAGES, index < operands.down * operands.across
+    loaded = stages.loaded.index(stage)
+    GATHERS: gl.constexpr = len(operands.groups) > 3
+    if FIRST == 0:
+        if REUSED:
+            mbarrier.arrive(stages.free.index(stage))
+    else:
+        if REUSED:
+            await_use(stages.free, use)
+        mbarrier.expect(loaded, (TILE_COLUMNS if GATHERS else TILE_ROWS + TILE_COLUMNS) * _DEPTH * 2, wanted)
+        corner = _right_corner(operands.right, slot, column, start)
+        tma_load(operands.right, corner, loaded, stages.right.index(stage), wanted)
+        if not GATHERS:
+            tma_load(operands.left, [row, start], loaded, stages.left.index(stage), wanted)
+    if GATHERS:
+        if wanted:
+            within = gl.multiple_of(start, _DEPTH) + gl.arange(0, _DEPTH, gl.SliceLayout(0, _GATHERED))
+            places = operands.groups[4] + within[None, :] + row[:, None].to(gl.int64) * _DEPTH
+            gather_load(stages.left.index(stage).slice(FIRST, 64), places)
+            async_copy.mbarrier_arrive(loaded, increment_count=False)
+    start += _DEPTH
+    if start >= operands.depth:
+        index, row, column, slot, start = _cursor(operands, index + gl.num_programs(0), FIRST)
+    return index, row, column, slot, start
+
+
+@gluon.jit
+def _multiply(operands: _Operands, stages: _Stages, tile: _Tile, FIRST: gl.constexpr) -> None:
+    """The warpgroup for the 64 rows of each tile from `FIRST` on. While it loads, the other has the tensor cores."""
+    cursor = _cursor(operands, gl.program_id(0), FIRST)
     for stage in range(_STAGES):
-        cursor = _load_operands(operands, cursor, stage, down, across)
+        cursor = _load(operands, stages, cursor, stage, FIRST, False)
     use, done = 0, 0
-    for _ in range(gl.program_id(0), down * across, gl.num_programs(0)):
-        sums = gl.zeros((TILE_ROWS, TILE_COLUMNS), gl.float32, _SUMS)
+    for _ in range(gl.program_id(0), operands.down * operands.across, gl.num_programs(0)):
+        sums = gl.zeros((64, TILE_COLUMNS), gl.float32, _SUMS)
         for start in range(0, operands.depth, _DEPTH):
-            await_use(operands.loaded, use)
-            right = operands.right_stages.index(use % _STAGES)
+            await_use(stages.loaded, use)
             if len(operands.groups) > 3:
                 fence_async_shared()  # the gathered rows did not come by the copy engine
+            right = stages.right.index(use % _STAGES)
             if len(right.shape) == 4:
                 right = right.reshape((right.shape[1] * right.shape[2], right.shape[3]))
             elif len(right.shape) == 3:
                 right = right.reshape((TILE_COLUMNS, _DEPTH))
             if right.shape[0] == TILE_COLUMNS:
                 right = right.permute((1, 0))
-            left = operands.left_stages.index(use % _STAGES)
+            left = stages.left.index(use % _STAGES).slice(FIRST, 64)
             sums = warpgroup_mma_wait(1, deps=[warpgroup_mma(left, right, sums, use_acc=start > 0, is_async=True)])
             if start > 0:
-                sync_warps()  # all warps have read the previous stage
-                cursor = _load_operands(operands, cursor, use - 1, down, across)
+                sync_warps()  # all four warps have read the previous stage
+                cursor = _load(operands, stages, cursor, use - 1, FIRST, True)
             use += 1
-        tile = narrow(warpgroup_mma_wait(0, deps=[sums]))
+        narrowed = narrow(warpgroup_mma_wait(0, deps=[sums]))
         sync_warps()
-        cursor = _load_operands(operands, cursor, use - 1, down, across)
-        first, second = tile.reshape(TILE_ROWS, 2, 128).permute(0, 2, 1).split()
-        await_room(emptied, done)
-        halves.index(0).store(first)
-        halves.index(1).store(second)
+        cursor = _load(operands, stages, cursor, use - 1, FIRST, True)
+        first, second = narrowed.reshape(64, 2, 128).permute(0, 2, 1).split()
+        await_room(tile.emptied, done)
+        tile.halves.index(0).slice(FIRST, 64).store(first)
+        tile.halves.index(1).slice(FIRST, 64).store(second)
         sync_warps()
-        mbarrier.arrive(filled.index(0))
+        mbarrier.arrive(tile.filled.index(0))
         done += 1
 
 
 @gluon.jit
 def _run_epilogue(
-    FINISH: gl.constexpr, arguments: gl.tuple, groups: gl.tuple, halves: gl.shared_memory_descriptor,
-    filled: gl.shared_memory_descriptor, emptied: gl.shared_memory_descriptor, rows: gl.tensor, down: gl.tensor,
+    FINISH: gl.constexpr, arguments: gl.tuple, groups: gl.tuple, tile: _Tile, rows: gl.tensor, down: gl.tensor,
     across: gl.tensor,
 ) -> None:  # fmt: skip
     """The four warps that run the epilogue."""
     done = 0
-    for tile in range(gl.program_id(0), down * across, gl.num_programs(0)):
-        row, column = _tile_corner(tile, down, across)
+    for index in range(gl.program_id(0), down * across, gl.num_programs(0)):
+        row, column = _tile_corner(index, down, across)
         end = rows
         if len(groups) > 0:
             entry = groups[1] + row // TILE_ROWS * 3
             row, end = gl.load(entry), gl.load(entry + 1)
-        await_use(filled, done)
-        FINISH(halves, row, column, end, *arguments)
+        await_use(tile.filled, done)
+        FINISH(tile.halves, row, column, end, *arguments)
         sync_warps()
-        mbarrier.arrive(emptied.index(0))
+        mbarrier.arrive(tile.emptied.index(0))
         done += 1
