@@ -100,6 +100,10 @@ def check_muon_kernels(device="cpu"):
     expected = 0.9 * out + factors[:, None, None] * x.mT
     kernels.scale_and_add(out, x.mT, factors, 0.9)
     assert_close(out, expected, 1e-6)
+    x[0] = 0
+    for norms, divisors in ([0, 4.0], [1, 4.0]), ([torch.nan, 0.5], [torch.nan, 0.5]):
+        kernels.scale_and_add(out, x.mT, out.new_tensor(norms), 0.0, divide=True)
+        torch.testing.assert_close(out, x.mT / out.new_tensor(divisors)[:, None, None], equal_nan=True)
 
 
 def check_max_logits_kernel(device="cpu"):

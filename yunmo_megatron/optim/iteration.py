@@ -14,7 +14,7 @@ from torch import Tensor
 
 from yunmo_megatron.optim import chain
 from yunmo_megatron.optim.coefficients import Quintic, schedule
-from yunmo_megatron.optim.operations import frobenius_norm, reciprocal, run_chain, scale_and_add, working_dtype
+from yunmo_megatron.optim.operations import divide_by_norms, frobenius_norm, run_chain
 
 _GRAM_FROM_ASPECT = 1.25
 
@@ -35,10 +35,8 @@ def newton_schulz(matrix: Tensor, steps: int = 5, *, coefficients: str = "keller
     if matrix.numel() == 0:
         return matrix.clone()
     batch = matrix.reshape(-1, *matrix.shape[-2:])
-    tall = batch.shape[1] > batch.shape[2]
-    wide = batch.mT if tall else batch
-    x = wide.new_empty(wide.shape, dtype=working_dtype(batch))
-    scale_and_add(x, wide, reciprocal(frobenius_norm(batch, (1, 2))))
+    norms, tall = frobenius_norm(batch, (1, 2)), batch.shape[1] > batch.shape[2]
+    x = divide_by_norms(batch.mT if tall else batch, norms)
     with torch.autocast(x.device.type, enabled=False):
         multiplier, x = _all_but_the_last_product(x, quintics, None)
         left, right = (x.mT, multiplier) if tall else (multiplier, x)

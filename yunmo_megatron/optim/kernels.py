@@ -88,27 +88,18 @@ def _symmetric_product(
         out.store([matrix, column, row], result.T.reshape(1, TILE, TILE))
 
 
-def scale_and_add(out: Tensor, source: Tensor, factor: Tensor | float, keep: float) -> None:
+def scale_and_add(out: Tensor, source: Tensor, factor: Tensor | float, keep: float, divide: bool = False) -> None:
     """`out = keep * out + factor * source` in one pass, for 3-D tensors of any strides and float types.
 
-    A tensor `factor` holds one number, or one for each index of the first dimension.
+    A tensor `factor` holds one number, or one for each index of the first dimension. With `divide` it is a norm,
+    and its `operations.reciprocal` takes its place.
     """
-    on_device = isinstance(factor, Tensor)
-    batch, rows, columns = out.shape
-    _scale_and_add[(triton.cdiv(rows, 64) * triton.cdiv(columns, 64) * batch,)](
-        out,
-        source,
-        factor if on_device else None,
-        1.0 if on_device else float(factor),
-        float(keep),
-        int(isinstance(factor, Tensor) and factor.numel() > 1),
-        rows,
-        columns,
-        *out.stride(),
-        *source.stride(),
-        KEEP=keep != 0,
-        BLOCK=64,
-    )
+    factors, number = (factor, 1.0) if isinstance(factor, Tensor) else (None, float(factor))
+    (batch, rows, columns), each = out.shape, int(factors is not None and factors.numel() > 1)
+    tensors, rest = (out, source, factors), (rows, columns, *out.stride(), *source.stride(), keep != 0, divide, 64)
+    form = out.device, *(None if own is None else (own.dtype, own.data_ptr() % 16) for own in tensors), rest
+    grid = -(-rows // 64) * -(-columns // 64) * batch, 1, 1
+    launch(_scale_and_add, form, grid, *tensors, number, float(keep), each, *rest)
 
 
 @triton.jit(do_not_specialize=["factor_stride"])
@@ -116,7 +107,7 @@ def _scale_and_add(
     out: tl.tensor, source: tl.tensor, factors: tl.tensor, factor: tl.tensor, keep: tl.tensor,
     factor_stride: tl.tensor, rows: tl.tensor, columns: tl.tensor, out_batch: tl.tensor, out_row: tl.tensor,
     out_column: tl.tensor, source_batch: tl.tensor, source_row: tl.tensor, source_column: tl.tensor,
-    KEEP: tl.constexpr, BLOCK: tl.constexpr,
+    KEEP: tl.constexpr, DIVIDE: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     across, down = tl.cdiv(columns, BLOCK), tl.cdiv(rows, BLOCK)
     program = tl.program_id(0).to(tl.int64)
@@ -126,6 +117,8 @@ def _scale_and_add(
     inside = (row < rows) & (column < columns)
     if factors is not None:
         factor = tl.load(factors + batch * factor_stride)
+    if DIVIDE:
+        factor = tl.div_rn(1.0, tl.where(factor < 1e-30, 1e-30, factor))
     value = tl.load(source + batch * source_batch + row * source_row + column * source_column, inside)
     value = value.to(tl.float32) * factor
     place = out + batch * out_batch + row * out_row + column * out_column

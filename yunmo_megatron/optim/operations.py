@@ -98,3 +98,15 @@ def scale_and_add(out: Tensor, source: Tensor, factor: Tensor | float, keep: flo
         return
     scaled = source.to(norm_dtype(source)) * (factor.view(-1, 1, 1) if isinstance(factor, Tensor) else factor)
     out.copy_(scaled.add_(out, alpha=keep) if keep else scaled)
+
+
+def divide_by_norms(matrices: Tensor, norms: Tensor) -> Tensor:
+    """`matrices`, `[batch, n, m]`, each over its entry of `norms`: contiguous, and in the working dtype."""
+    out = matrices.new_empty(matrices.shape, dtype=working_dtype(matrices))
+    if out.dtype == torch.float16:
+        from yunmo_megatron.optim import kernels
+
+        kernels.scale_and_add(out, matrices, norms, 0.0, divide=True)
+    else:
+        scale_and_add(out, matrices, reciprocal(norms))
+    return out
