@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from yunmo_megatron import ConfigError, Option, Patch, Settings
 from yunmo_patches import COMPLETE_CONFIG, MEGATRON, MODEL
-from yunmo_patches.checks.memory import estimate_recompute, recompute_conflict, recompute_problems
+from yunmo_patches.checks.memory import estimate_recompute, kept_layers, recompute_conflict, recompute_problems
 
 if TYPE_CHECKING:
     from megatron.core.packed_seq_params import PackedSeqParams
@@ -22,9 +22,13 @@ patch = Patch(
     without_it="Only what Megatron's own flags ask for is recomputed, so activations need more memory.",
     enabled_by=lambda engine: engine.activation_checkpointing,
     engine_off={"activation_checkpointing": False},
-    saves_memory={30: "--patch activation-checkpointing --set activation-checkpointing.keep_layers=0"},
+    saves_memory={
+        30: "--patch activation-checkpointing --set activation-checkpointing.keep_layers=0",
+        31: "--set activation-checkpointing.keep_more_per_stage=0",
+    },
     options={
         "keep_layers": Option(0, "Layers at the end of each stage that keep their activations", minimum=0),
+        "keep_more_per_stage": Option(0, "How many more each pipeline stage keeps than the one before", minimum=0),
         "by_segments": Option(True, "A mixer that goes by segments takes along the MLP that shares its checkpoint"),
     },
 )
@@ -57,10 +61,12 @@ def checkpoint_non_reentrantly(
     packed: PackedSeqParams | None,
 ) -> Any:
     """`function(*args)` runs the layers of `stack` that have these `indices`."""
+    from megatron.core.parallel_state import get_pipeline_model_parallel_rank
+
     from yunmo_patches.mcore.memory.recompute import checkpoint_layers
     from yunmo_patches.mcore.memory.segmented_layers import by_segments
 
-    if indices.start >= len(stack.layers) - settings.options["keep_layers"]:
+    if indices.start >= len(stack.layers) - kept_layers(settings.options, get_pipeline_model_parallel_rank()):
         return function(*args)
     layers = [stack.layers[index] for index in indices]
     return checkpoint_layers(layers, by_segments(settings, packed, layers, function, args), args)

@@ -41,9 +41,14 @@ def recompute_problems(run: Run, options: Options) -> Iterator[str]:
         yield f"Megatron cannot combine --{flag} with the full recompute of 'activation-checkpointing'. {_OFF}"
 
 
+def kept_layers(options: Options, stage: int) -> int:
+    """A later pipeline stage has fewer micro-batches in flight, and so has room for more."""
+    return options["keep_layers"] + stage * options["keep_more_per_stage"]
+
+
 def estimate_recompute(stage: Stage, options: Options) -> None:
     run, execution = stage.run, stage.execution
-    execution.recomputes, execution.kept_layers = True, options["keep_layers"]
+    execution.recomputes, execution.kept_layers = True, kept_layers(options, stage.index)
     apart = run.mesh.sequence_shards > 1 or run.args.hidden_dropout or run.precision.quantization
     execution.mlp_joins_segments = options["by_segments"] and not apart
 

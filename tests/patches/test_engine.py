@@ -1,5 +1,6 @@
 """Every valid combination of engine settings gives the loss and gradients of the plain path."""
 
+import os
 from functools import partial
 from itertools import accumulate, product
 
@@ -66,6 +67,23 @@ def test_each_combination_with_the_layouts_in_turn(start, index, choices):
 )
 def test_everything_at_once(start, model, world, flags):
     assert_plain(start, model, flags, world)
+
+
+def announce_each_mlp():
+    def announce(module, _):
+        if type(module).__name__ == "MLP":
+            os.write(1, f"an MLP of rank {os.environ['RANK']};".encode())
+
+    torch.nn.modules.module.register_module_forward_pre_hook(announce)
+
+
+def test_a_later_stage_recomputes_less():
+    flags = f"--recipe tiny-dense --num-layers 6 {PP} 2 --seq-length 16 --micro-batch-size 1 --global-batch-size 1"
+    flags += " --patch activation-checkpointing --set activation-checkpointing.keep_layers=1"
+    run = train(
+        f"{flags} --set activation-checkpointing.keep_more_per_stage=1 --train-iters 1", 2, prepare=announce_each_mlp
+    )
+    assert [run.log.count(f"an MLP of rank {rank};") for rank in (0, 1)] == [3 + 2, 3 + 1]
 
 
 def test_recomputing_draws_the_same_dropout(start):

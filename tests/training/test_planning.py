@@ -45,6 +45,13 @@ def test_settings_that_it_offers_make_a_run_fit(plan):
     assert not answer["fits"] and plan(f"{command} {' '.join(own['add'] for own in answer['remedies'])}")["fits"]
 
 
+def test_it_offers_to_recompute_what_later_stages_keep(plan):
+    command = "--recipe kimi-linear-48b --world-size 32 --set activation-checkpointing.keep_more_per_stage=8"
+    answer = plan(command := f"{command} --set activation-checkpointing.keep_layers=0 --seq-length 65536")
+    words = " ".join(own["add"] for own in answer["remedies"])
+    assert not answer["fits"] and "keep_more_per_stage=0" in words and plan(f"{command} {words}")["fits"]
+
+
 def test_kimi_linear_from_64_to_1024_gpus(plan):
     plans = [plan(f"--recipe kimi-linear-48b --world-size {world}") for world in (64, 256, 1024)]
     assert [own["layout"]["data"] for own in plans] == [8, 32, 128] and 48e9 < plans[0]["parameters"] < 50e9

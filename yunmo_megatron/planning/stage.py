@@ -25,7 +25,7 @@ class Stage:
 
     def __init__(self, run: Run, index: int) -> None:
         self.run, args, geometry, mesh = run, run.args, run.geometry, run.mesh
-        self.first, self.last = index == 0, index == mesh.pipeline - 1
+        self.index, self.first, self.last = index, index == 0, index == mesh.pipeline - 1
         self.layers = _layers_of_stage(run, index) + geometry.mtp_layers * self.last
         self.micro_batches = micro_batches_of(run)
         self.in_flight = min(self.micro_batches, mesh.pipeline - index)

@@ -3,7 +3,8 @@ format: yunmo-recipe-v1
 extends: hybrid-1b
 patches:
   activation-checkpointing:
-    keep_layers: 6 # of each stage's 12 or 14
+    keep_layers: 6 # of the first stage's 14
+    keep_more_per_stage: 4
   muonclip:
     buffer_layout: compact # padded buffers would grow with the job
   ulysses:
