@@ -59,7 +59,10 @@ def estimate_kernels(stage: Stage, options: Options) -> None:
     if run.precision.dtype != "bf16":
         return
     execution.own_delta_rule = options["kda_kernels"] and run.args.linear_key_head_dim in (64, 128)
-    plain = run.args.swiglu and not (run.args.add_bias_linear or run.backend.uses_te or "fp8" in run.features)
+    plain = run.args.swiglu and not (run.args.add_bias_linear or run.backend.uses_te)
+    if "fp8" in run.features:  # its products gather only rows that the dispatcher need not sort, and take no chunks
+        unsorted = run.mesh.expert == 1 or run.args.moe_token_dispatcher_type == "alltoall"
+        plain = plain and unsorted and run.mesh.expert_tensor == 1 and not run.engine.feed_forward_chunk_tokens
     execution.experts_in_products = options["experts_in_products"] and options["grouped_experts"] and plain
 
 

@@ -40,6 +40,9 @@ patch = Patch(
         "add_in_product": Option(
             True, "With a scale a tensor, cuBLASLt adds weight gradients straight to their buffers"
         ),
+        "replay_experts": Option(
+            True, "With all experts on one rank and no recompute, the backward pass repeats their first product"
+        ),
     },
 )
 patch.check(fp8_problems)

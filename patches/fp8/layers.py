@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from yunmo_megatron import Changes, Settings
@@ -78,3 +79,13 @@ def grouped_fp8_experts(
     inputs = permuted_local_hidden_states, tokens_per_expert, permuted_probs
     out = run_experts(self, *inputs, settings)
     return original(self, *inputs) if out is None else (out, None)
+
+
+@changes.setup
+def unsorted_fp8_experts(settings: Settings) -> Iterator[None]:
+    """For `fused-ops`, which goes round the dispatcher's sorting."""
+    from yunmo_patches.mcore.feed_forward.in_products import OtherExperts
+    from yunmo_patches.mcore.fp8.feed_forward import on_unsorted_rows
+
+    settings.offer(OtherExperts(partial(on_unsorted_rows, settings)))
+    yield

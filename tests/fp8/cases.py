@@ -12,8 +12,10 @@ from yunmo_megatron.fp8 import gpu, reference
 from yunmo_megatron.fp8.norm import DeferringRMSNorm
 from yunmo_megatron.fp8.operands import E4M3, E5M2
 from yunmo_megatron.fp8.output_layer import Fp8OutputProducts
+from yunmo_megatron.fp8.routed import routed_experts
 from yunmo_megatron.fp8.rows import Rows
 from yunmo_megatron.fp8.sources import Matrices, Request
+from yunmo_megatron.fused.routing import route_tokens
 from yunmo_megatron.memory import linear_cross_entropy
 
 RECIPES = "tensorwise", "blockwise"
@@ -114,6 +116,14 @@ def operation(name, scale=1):
         return lambda quantizer, x, weight: linear_cross_entropy(
             x, weight, labels.to(x.device), chunk_tokens=48 * scale, products=Fp8OutputProducts(quantizer)
         ), [torch.randn(tokens, hidden), *_weights((width + 3, hidden))]
+    if name.startswith("routed"):
+        chosen = torch.rand(2 * tokens, 4) < torch.tensor([0.02, 0.95, 0, 0.3])
+
+        def routed(quantizer, x, probs, *weights):
+            routing, factors = route_tokens(chosen.to(x.device), probs, 3)
+            return routed_experts(x, factors, weights[::2], weights[1::2], routing, quantizer, replay="replay" in name)
+
+        return routed, [torch.randn(2 * tokens, hidden), torch.rand(chosen.shape), *_weights(*shapes * 4)]
     counts = torch.tensor([0, 0] if name == "idle experts" else [0, 131 * scale, 5, 0])
 
     def experts(quantizer, x, factors, *weights):
@@ -130,6 +140,7 @@ def check_operation(name, recipe, tolerance, device="cpu", dtype=torch.float32, 
     inputs = [x.to(dtype) for x in inputs]
     expected = with_gradients(lambda *tensors: function(fp8.Quantizer(recipe), *tensors), *inputs)
     kernels = ("quantize", "inverse_rms", "norm_gradients", "grouped_product", "add_grouped_products")
+    kernels += ("sum_rows",)
     interpreted = mock.patch.multiple(reference, **{kernel: getattr(gpu, kernel) for kernel in kernels})
     with interpreted if device == "cpu" else contextlib.nullcontext():
         actual = with_gradients(

@@ -30,11 +30,11 @@ def checked_product(left, right, dtype, *, fast):
 
 
 def launch():
-    kernels = ("quantize", "inverse_rms", "grouped_product", "add_grouped_products")
+    kernels = ("quantize", "inverse_rms", "grouped_product", "add_grouped_products", "sum_rows")
     gpu.transpose(torch.zeros(128, 128).to(torch.float8_e5m2))
     with mock.patch.multiple(reference, product=checked_product, **{name: getattr(gpu, name) for name in kernels}):
         for recipe in cases.RECIPES:
-            for name in ("linear", "block", "experts"):
+            for name in ("linear", "block", "experts", *["routed"] * (recipe == "tensorwise")):
                 function, inputs = cases.operation(name, scale=16)
                 outs = function(fp8.Quantizer(recipe), *(x.bfloat16().requires_grad_() for x in inputs))
                 sum(out.sum() for out in (outs if isinstance(outs, tuple) else [outs])).backward()

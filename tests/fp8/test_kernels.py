@@ -37,7 +37,7 @@ def test_the_kernels_match_the_reference():
 def test_the_kernels_compile_to_fp8_instructions_and_cublas_gets_layouts_that_it_takes(tmp_path):
     compiled = json.loads(run("compiling", TRITON_CACHE_DIR=str(tmp_path)))
     names = {"first_pass", "second_pass", "inverse_rms", "transpose", "grouped_product", "add_grouped_products"}
-    assert {kernel["name"] for kernel in compiled} == names
+    assert {kernel["name"] for kernel in compiled} == names | {"_add_rows"}
     for kernel in compiled:
         name, log, ptx = kernel["name"], kernel["log"], kernel["ptx"]
         assert kernel["shared"] <= 227 * 1024 and "Performance Loss" not in log and not kernel["lost"], log

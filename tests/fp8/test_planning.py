@@ -38,6 +38,7 @@ def test_the_patch_takes_megatrons_flags_and_keeps_our_layers():
         "output_layer": True,
         "fast_input_gradients": False,
         "add_in_product": True,
+        "replay_experts": True,
     }
     assert not run.backend.uses_te and "fp8" in run.features and not plan.notes
 
@@ -114,11 +115,18 @@ def test_which_cards_run_which_recipe(monkeypatch, capability, cuda, recipes):
     assert [r for r in both if not fp8.obstacle(torch.device("cuda"), r)] == (both if recipes is None else recipes)
 
 
-def test_the_estimate_has_fp8s_weights_and_activations():
-    def gib(flags):
-        plan = planned(flags)
-        return estimate(stages_of(plan.describe(), plan.selection.patches)).device_gib
+def gib(flags):
+    plan = planned(flags)
+    return estimate(stages_of(plan.describe(), plan.selection.patches)).device_gib
 
+
+def test_the_estimate_of_a_replay_leaves_out_gate_and_up():
+    experts = "--patch fp8 --num-experts 8 --moe-router-topk 2 --moe-ffn-hidden-size 1024"
+    kept = 16 * 8 * 4096 * 2 * 2 * 1024 * 2
+    assert gib(f"{experts} --set fp8.replay_experts=false") - gib(experts) == pytest.approx(kept / 2**30)
+
+
+def test_the_estimate_has_fp8s_weights_and_activations():
     weights = 16 * 2048 * (3072 + 2048 + 3 * 8192)
     halved, added = 2 * 2048 + 8192, 2048  # the norms' outputs and SwiGLU's; the attention's
     change = 2 * weights + 16 * 8 * 4096 * (added - halved)

@@ -1,6 +1,7 @@
 """The library on a CPU, against the definition of FP8 in `oracle`."""
 
 import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -13,8 +14,10 @@ from tests.ranks import on_ranks
 from yunmo_megatron import fp8
 from yunmo_megatron.fp8 import output_layer, reference
 from yunmo_megatron.fp8.norm import DeferringRMSNorm
+from yunmo_megatron.fp8.routed import routed_experts
 from yunmo_megatron.fp8.rows import Rows
 from yunmo_megatron.fp8.sources import Matrices
+from yunmo_megatron.fused.routing import route_arrivals, route_tokens
 from yunmo_megatron.memory import checkpoint, chunked_forward, linear_cross_entropy
 
 recipes = pytest.mark.parametrize("recipe", cases.RECIPES)
@@ -154,6 +157,43 @@ def test_the_cache_follows_a_weight_that_a_hook_changes_or_an_adapter_computes()
         del passing
         assert kept() is not None and dropped() is None
     assert kept() is None
+
+
+@pytest.mark.parametrize("recipe", cases.RECIPES)
+@pytest.mark.parametrize("route", ["tokens", "tokens, replayed", "arrivals"])
+@pytest.mark.parametrize("frozen", [(), (0,), (0, 1)], ids=str)
+def test_unsorted_rows_give_what_sorting_them_does(recipe, route, frozen):
+    """Some tokens choose no expert, and one expert has no token. Either projection may be frozen."""
+    _, (x, probs, *weights) = cases.operation("routed")
+    chosen, counts = (
+        torch.rand(probs.shape) < torch.tensor([0.02, 0.9, 0, 0.3]),
+        torch.tensor([[3, 100, 0, 9], [20, 1, 0, 7]]),
+    )
+    quantizer, trained = fp8.Quantizer(recipe), [i for i in range(len(weights)) if i % 2 not in frozen]
+
+    def run(experts, x, probs, *leaves):
+        own = [dict(zip(trained, leaves, strict=True)).get(i, weight) for i, weight in enumerate(weights)]
+        routing, factors = (
+            route_arrivals(counts, probs[:, 0]) if route == "arrivals" else route_tokens(chosen, probs, 3)
+        )
+        return experts(x, factors, own[::2], own[1::2], routing, quantizer)
+
+    def sorting(x, factors, first, second, routing, quantizer):
+        sources, sizes = routing.sources[: routing.ends[-1]], routing.ends.diff(prepend=torch.zeros(1).int())
+        out = fp8.swiglu_experts(x[sources], first, second, sizes, quantizer, factors=factors[: len(sources)])
+        return torch.zeros_like(x).index_add(0, sources, out)
+
+    inputs, unsorted = (x, probs, *(weights[i] for i in trained)), partial(routed_experts, replay="replay" in route)
+    assert_close(with_gradients(partial(run, unsorted), *inputs), with_gradients(partial(run, sorting), *inputs), 1e-6)
+
+
+def test_a_frozen_expert_that_still_has_a_main_grad_gets_nothing():
+    _, (x, factors, *weights) = cases.operation("experts")
+    for index, weight in enumerate(weights):
+        weight.requires_grad_(index != 2).main_grad = torch.zeros_like(weight)
+    arguments = x.requires_grad_(), weights[::2], weights[1::2], torch.tensor([0, 131, 5, 0]), fp8.Quantizer()
+    fp8.swiglu_experts(*arguments, factors=factors, notify=False).sum().backward()
+    assert [bool(weight.main_grad.any()) for weight in weights[2:6]] == [False, True, True, True]
 
 
 def test_two_sets_of_experts_that_begin_alike_keep_their_own_weights():

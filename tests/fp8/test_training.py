@@ -55,6 +55,30 @@ def test_unrounded_gradients_match_one_plain_rank(start, model, world, flags):
     assert_close(actual, expected, 1e-5)
 
 
+def unrounded_and_unsorted():
+    """With the hooks by which `fused-ops` goes round the dispatcher on a GPU."""
+    from tests.fused import plain_products
+    from yunmo_patches import attention_init, fused_ops
+
+    attention_init.patch.options |= fused_ops.patch.options
+    attention_init.patch.include(fused_ops.experts.changes)
+    plain_products.install()
+    unrounded()
+
+
+@pytest.mark.parametrize(
+    ("world", "flags"),
+    [
+        (1, "--no-patch activation-checkpointing"),
+        (2, f"{EP} 2 --moe-token-dispatcher-type alltoall --overlap-grad-reduce"),
+    ],
+)
+def test_unrounded_experts_on_unsorted_rows(start, world, flags):
+    run, actual = gradients(f"{MOE} {SMALL} --patch fp8 {flags}", start(MOE), world, prepare=unrounded_and_unsorted)
+    assert "gathered as they are quantized" in " ".join(run.output.replace("│", " ").split())
+    assert_close(actual, cached_gradients(f"{MOE} {SMALL}", start(MOE))[1], 1e-5)
+
+
 def test_unrounded_packed_documents_by_segments(start, short_documents):
     packed = f"{DENSE} {SMALL} --data-path {short_documents} --dataloader-inter-document-masking"
     flags = "--patch fp8 --set attention-init.segment_tokens=50"

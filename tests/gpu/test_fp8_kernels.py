@@ -95,7 +95,11 @@ def test_cublaslt_adds_a_weights_gradient_in_place(gradients):
 
 @recipes
 @pytest.mark.parametrize(
-    "name", ["linear", "block", "experts", "idle experts", "experts, counted on the device", "output layer"]
+    "name",
+    [
+        *("linear", "block", "experts", "idle experts", "experts, counted on the device", "output layer"),
+        *("routed", "routed, replayed"),
+    ],
 )
 def test_operations_and_their_gradients(name, recipe):
     cases.check_operation(name, recipe, 4e-2, CUDA, torch.bfloat16, scale=2)

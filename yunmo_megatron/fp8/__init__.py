@@ -3,7 +3,8 @@
 Every scale is a power of two, and a function of the tensor that it scales and of nothing else. So there is no history
 to save or to rewind: a recomputation, or a run that resumes, rounds exactly as the first one did.
 
-- `quantizer`: the recipe, and what is kept between calls. `linear`, `swiglu`, `output_layer`: the operations.
+- `quantizer`: the recipe, and what is kept between calls.
+- `linear`, `swiglu`, `routed`, `output_layer`: the operations.
 - `operands`, `rows`, `sources`: what is quantized, and into what. `exchange`: tensor-parallel communication.
 - `reference` is plain PyTorch, for the CPU and as the oracle of `gpu`, which launches the two files of kernels.
 - `cublas`: the one product that PyTorch does not offer.

@@ -14,9 +14,10 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from yunmo_megatron.fp8 import grouped_kernels, quantize_kernels
 from yunmo_megatron.fp8.operands import BLOCK, Granularity, Operand, Quantized, padded, scales_shape
 from yunmo_megatron.fp8.rows import Rows
-from yunmo_megatron.fp8.sources import Matrices, Normalized, Request, Source, Swiglu, SwigluGradient
+from yunmo_megatron.fp8.sources import Gathered, Matrices, Normalized, Request, Source, Swiglu, SwigluGradient
 from yunmo_megatron.fused.experts import offsets_of
 from yunmo_megatron.fused.norm import norm_gradients as norm_gradients
+from yunmo_megatron.fused.rows import sum_rows as sum_rows
 
 
 class Tile(NamedTuple):
@@ -35,8 +36,8 @@ class GroupedTile(NamedTuple):
 
 # `python -m benchmarks.fp8_kernels --only tiles` times other choices. Block scales need tiles of one block.
 TILES: dict[tuple[type, bool], Tile] = {
-    **{(kind, False): Tile(64, 64, 4) for kind in (Matrices, Normalized, Swiglu, SwigluGradient)},
-    **{(kind, True): Tile(BLOCK, BLOCK, 16) for kind in (Matrices, Normalized, Swiglu, SwigluGradient)},
+    **{(kind, False): Tile(64, 64, 4) for kind in (Matrices, Gathered, Normalized, Swiglu, SwigluGradient)},
+    **{(kind, True): Tile(BLOCK, BLOCK, 16) for kind in (Matrices, Gathered, Normalized, Swiglu, SwigluGradient)},
 }
 """By the kind of source, and whether it gets block scales."""
 GROUPED_TILES = {False: GroupedTile(256, 8, 3, flatten=True), True: GroupedTile(BLOCK, 8, 4)}
@@ -97,8 +98,11 @@ def _producer(source: Source, tile: Tile) -> tuple[object, list[tuple[tuple[obje
     if isinstance(source, Matrices):
         parts = [part if part.stride(1) == 1 else part.contiguous() for part in source.parts]
         return quantize_kernels.load_matrix, [((x, x.stride(0), x.shape[1]), padded(x.shape[1])) for x in parts], None
+    if isinstance(source, Gathered):
+        arguments: tuple[object, ...] = source.matrix.contiguous(), source.matrix.shape[1], source.sources
+        return quantize_kernels.gather, [(arguments, padded(source.matrix.shape[1]))], None
     if isinstance(source, Normalized):
-        arguments: tuple[object, ...] = source.x, source.x.shape[1], source.inverse_rms, source.weight
+        arguments = source.x, source.x.shape[1], source.inverse_rms, source.weight
         return quantize_kernels.normalize, [(arguments, padded(source.x.shape[1]))], None
     width, shares = source.gate_up.shape[1] // 2, None
     factors = () if source.factors is None else (source.factors.contiguous(),)
@@ -106,7 +110,8 @@ def _producer(source: Source, tile: Tile) -> tuple[object, list[tuple[tuple[obje
         return quantize_kernels.swiglu, [((source.gate_up, width, *factors), width)], None
     arguments = source.gate_up, width, source.dactivation
     if factors:
-        shares = source.gate_up.new_empty(width // tile.columns, len(source.gate_up), dtype=torch.float32)
+        rows = max(len(source.gate_up), len(factors[0]))  # a factor that no group has gets zero
+        shares = source.gate_up.new_zeros(width // tile.columns, rows, dtype=torch.float32)
         arguments += (*factors, shares, shares.shape[1])
     return quantize_kernels.swiglu_gradient, [(arguments, width)], shares
 

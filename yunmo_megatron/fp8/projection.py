@@ -12,7 +12,7 @@ from yunmo_megatron.fp8.operands import Operand, Quantized, padded
 from yunmo_megatron.fp8.quantizer import Quantizer, operations_for
 from yunmo_megatron.fp8.rows import Rows
 from yunmo_megatron.fp8.sources import Matrices, Source
-from yunmo_megatron.memory.gradients import WeightGradient
+from yunmo_megatron.memory.gradients import WeightGradient, has_fp32_main_grad
 
 
 class Projection:
@@ -34,14 +34,23 @@ class Projection:
         with torch.no_grad():
             self.quantized = quantizer.weights(weights, parts)
 
-    def quantize_input(self, source: Source, gather: ProcessGroup | None = None) -> tuple[Operand, list[Tensor]]:
+    def quantize_input(
+        self, source: Source, gather: ProcessGroup | None = None, *, save: bool = True
+    ) -> tuple[Operand, list[Tensor]]:
         """The operand for `forward`, and what to save for `backward`: the transpose of this rank's tokens alone."""
         quantizer, rows = self.quantizer, self._own_rows(gather)
         plain, transposed = quantizer.quantize(
-            source, rows, self.weight, "input", quantizer.format, transposed=self.trains, group=gather
+            source, rows, self.weight, "input", quantizer.format, transposed=self.trains and save, group=gather
         )
         assert plain is not None
         return start_gather(plain, gather, 0)(), [transposed.data, transposed.scales] if transposed else []
+
+    def transposed_input(self, source: Source) -> Operand:
+        """The operand for `weight_gradients`, if `quantize_input` did not save it."""
+        quantizer = self.quantizer
+        _, transposed = quantizer.quantize(source, self.rows, self.weight, "input", quantizer.format, plain=False)
+        assert transposed is not None
+        return transposed
 
     def quantize_gradient(self, source: Source, gather: ProcessGroup | None = None) -> Quantized:
         """The output's gradient, for `backward`."""
@@ -77,11 +86,15 @@ class Projection:
         assert dout.plain is not None
         if self.trains:
             inputs = start_gather(Operand(saved[0], saved[1], dout.plain.granularity), exchange.gather_input, 1)
-        dx = self._multiply(dout.plain, self.quantized.transposed, False, self.weight.shape[1] if trim else None)
+        dx = self.input_gradient(dout.plain, trim=trim)
         x = inputs() if self.trains else None
         summed = start_sum(dx, exchange.gather_input, exchange.sum_input_gradient)
-        dweights = self._weight_gradients(dout.transposed, x) if dout.transposed and x else [None] * len(self.weights)
+        dweights = self.weight_gradients(dout.transposed, x) if dout.transposed and x else [None] * len(self.weights)
         return summed(), dweights
+
+    def input_gradient(self, dout: Operand | None, *, trim: bool) -> Tensor:
+        assert dout is not None
+        return self._multiply(dout, self.quantized.transposed, False, self.weight.shape[1] if trim else None)
 
     def _own_rows(self, group: ProcessGroup | None) -> Rows:
         return self.rows if group is None else Rows.equal(1, self.rows.count // ranks(group), self.weight.device)
@@ -91,7 +104,8 @@ class Projection:
         out = self.operations.product(left, right, self.weight.dtype, fast=fast)
         return out if trim_to is None else self.rows.trim(out, trim_to)
 
-    def _weight_gradients(self, dout: Operand, x: Operand) -> list[Tensor | None]:
+    def weight_gradients(self, dout: Operand, x: Operand) -> list[Tensor | None]:
+        """From transposed operands. The result is what autograd is to get for each weight."""
         gradient = WeightGradient(self.weight)
         add_weight_gradient(gradient.total, dout, x, self.parts, in_product=self.quantizer.add_in_product)
         return [gradient.finish(exclusive=self.exclusive)]
@@ -104,7 +118,7 @@ class ExpertProjection(Projection):
         dtype = self.weight.dtype
         return self.operations.grouped_product(left, right, self.rows, dtype, stacked=forward, trim_to=trim_to)
 
-    def _weight_gradients(self, dout: Operand, x: Operand) -> list[Tensor | None]:
+    def weight_gradients(self, dout: Operand, x: Operand) -> list[Tensor | None]:
         gradients = [WeightGradient(weight) for weight in self.weights]
         self.operations.add_grouped_products([each.total for each in gradients], dout, x, self.rows, self.parts)
         return [each.finish(exclusive=self.exclusive) for each in gradients]
@@ -113,10 +127,26 @@ class ExpertProjection(Projection):
 class UnwatchedExpertProjection(ExpertProjection):
     """For weights that stay out of the autograd graph. Each has an fp32 `main_grad`, and no hook waits for it."""
 
-    def _weight_gradients(self, dout: Operand, x: Operand) -> list[Tensor | None]:
-        totals = [weight.main_grad for weight in self.weights]  # type: ignore[attr-defined]
+    def weight_gradients(self, dout: Operand, x: Operand) -> list[Tensor | None]:
+        totals = [WeightGradient(weight).total for weight in self.weights]
         self.operations.add_grouped_products(totals, dout, x, self.rows, self.parts)
         return []
+
+
+def expert_projections(
+    quantizer: Quantizer,
+    gates_and_ups: Sequence[Tensor],
+    downs: Sequence[Tensor],
+    rows: Rows,
+    exclusive: bool,
+    watched: bool,
+) -> tuple[Projection, Projection, Sequence[Tensor]]:
+    """Both projections, and the weights that autograd must see: none, if none is `watched` and all have `main_grad`."""
+    weights = (*gates_and_ups, *downs)
+    watched = watched or not all(map(has_fp32_main_grad, weights))
+    kind = ExpertProjection if watched else UnwatchedExpertProjection
+    first, second = kind(quantizer, gates_and_ups, rows, 2, exclusive), kind(quantizer, downs, rows, 1, exclusive)
+    return first, second, weights if watched else ()
 
 
 def add_weight_gradient(total: Tensor, dout: Operand, x: Operand, parts: int = 1, *, in_product: bool = False) -> None:

@@ -32,6 +32,14 @@ def load_matrix(source: tl.tuple, place: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
+def gather(source: tl.tuple, place: tl.tuple) -> tl.tuple:
+    matrix, width, sources = source
+    rows, real, live, columns, number = place
+    chosen = tl.load(sources + real, live, 0).to(tl.int64)
+    return load_matrix((matrix, width, width), (rows, chosen, live, columns, number))
+
+
+@triton.jit
 def normalize(source: tl.tuple, place: tl.tuple) -> tl.tuple:
     matrix, width, inverse_rms, weight = source
     _, real, live, columns, _ = place

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from yunmo_megatron.fp8.operands import BLOCK, LOWEST_EXPONENT, Operand, Quantized, padded, scales_shape
 from yunmo_megatron.fp8.rows import Rows
-from yunmo_megatron.fp8.sources import Matrices, Normalized, Request, Source, Swiglu
+from yunmo_megatron.fp8.sources import Gathered, Matrices, Normalized, Request, Source, Swiglu
 
 
 def quantize(source: Source, request: Request) -> Quantized:
@@ -49,6 +49,12 @@ def norm_gradients(dout: Tensor, dresidual: Tensor, x: Tensor, weight: Tensor, r
     unit, dunit = x.float() * rstd, dout.float() * weight.float()
     dx = rstd * (dunit - unit * (dunit * unit).mean(-1, keepdim=True)) + dresidual
     return dx.to(x.dtype), (dout * unit).flatten(0, -2).sum(0).to(weight.dtype)
+
+
+def sum_rows(routed: Tensor, sources: Tensor, rows: int) -> Tensor:
+    """`[rows, width]`, in which each row of `routed` is added to its source. Unused rows may be missing or anything."""
+    total = routed.new_zeros(rows + 1, routed.shape[1], dtype=torch.float32)
+    return total.index_add_(0, sources[: len(routed)], routed.float())[:rows].to(routed.dtype, copy=True)
 
 
 def transpose(data: Tensor) -> Tensor:
@@ -98,6 +104,8 @@ def _spans(rows: Rows) -> list[slice]:
 def _values(source: Source, rows: Rows) -> Tensor:
     if isinstance(source, Matrices):
         return torch.cat([_pad(part, rows) for part in source.parts], dim=1)
+    if isinstance(source, Gathered):
+        return _pad(source.matrix[source.sources[: int(rows.is_real(source.matrix.device).sum())]], rows)
     if isinstance(source, Normalized):
         return _pad(source.x.float() * source.inverse_rms[:, None] * source.weight.float(), rows)
     gate, up = source.gate_up.float().chunk(2, dim=1)
@@ -107,14 +115,16 @@ def _values(source: Source, rows: Rows) -> Tensor:
         return gate * sigmoid * up * factors
     dgated = source.dactivation.float() * sigmoid
     if source.dfactors is not None:
-        source.dfactors.copy_((dgated * gate * up).sum(1)[rows.is_real(gate.device)])
+        dfactors = (dgated * gate * up).sum(1)[rows.is_real(gate.device)]
+        source.dfactors.copy_(F.pad(dfactors, (0, rows.count - len(dfactors))))
     dgated = dgated * factors
     return torch.cat([dgated * up * (1 + gate * (1 - sigmoid)), dgated * gate], dim=1)
 
 
 def _pad(matrix: Tensor, rows: Rows) -> Tensor:
     out = matrix.new_zeros(rows.padded, padded(matrix.shape[1]), dtype=torch.float32)
-    out[rows.is_real(matrix.device), : matrix.shape[1]] = matrix.float()
+    real = rows.is_real(matrix.device)
+    out[real, : matrix.shape[1]] = matrix[: int(real.sum())].float()
     return out
 
 

@@ -14,7 +14,7 @@ from yunmo_megatron.sequence.documents import upload
 @dataclass(frozen=True)
 class Rows:
     count: int
-    """The real rows."""
+    """The real rows, and any unused ones that follow the last group."""
     padded: int
     groups: int = 1
     blocks: Tensor | None = None
@@ -33,7 +33,7 @@ class Rows:
 
     @staticmethod
     def counted(counts: Tensor, total: int, device: torch.device) -> "Rows":
-        """Groups of `counts` rows, `total` in all. If `counts` is on a GPU, the host does not wait for it."""
+        """Groups of `counts` rows, `total` in all at most. If `counts` is on a GPU, the host does not wait for it."""
         lengths = (counts + (BLOCK - 1)) // BLOCK
         size = total // BLOCK + len(counts) if counts.is_cuda else max(1, int(lengths.sum()))
         edges, ends = F.pad(lengths.cumsum(0), (1, 0)), counts.cumsum(0)

@@ -18,6 +18,14 @@ class Matrices(NamedTuple):
     """Each `[real rows, width]`."""
 
 
+class Gathered(NamedTuple):
+    """`matrix[sources]`."""
+
+    matrix: Tensor
+    sources: Tensor
+    """int32 `[real rows]`. Any entries after the last group's end are not read."""
+
+
 class Normalized(NamedTuple):
     """RMSNorm's output, `x * inverse_rms * weight`."""
 
@@ -48,7 +56,7 @@ class SwigluGradient(NamedTuple):
     """`[real rows]`, in fp32. It is overwritten with the gradient of `factors`."""
 
 
-Source = Matrices | Normalized | Swiglu | SwigluGradient
+Source = Matrices | Gathered | Normalized | Swiglu | SwigluGradient
 
 
 @dataclass(kw_only=True, slots=True)

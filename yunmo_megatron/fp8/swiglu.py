@@ -9,11 +9,10 @@ from torch.autograd.function import FunctionCtx, once_differentiable
 from yunmo_megatron.fp8.exchange import Exchange
 from yunmo_megatron.fp8.linear import ALONE, finish_output, token_rows
 from yunmo_megatron.fp8.norm import input_source
-from yunmo_megatron.fp8.projection import ExpertProjection, Projection, UnwatchedExpertProjection, as_source
+from yunmo_megatron.fp8.projection import Projection, as_source, expert_projections
 from yunmo_megatron.fp8.quantizer import Quantizer
 from yunmo_megatron.fp8.rows import Rows
 from yunmo_megatron.fp8.sources import Swiglu, SwigluGradient
-from yunmo_megatron.memory.gradients import has_fp32_main_grad
 
 
 def swiglu_block(
@@ -68,12 +67,10 @@ def swiglu_experts(
     adds_up = counts.is_cuda or (sum(sizes := counts.tolist()) == len(x) and min(sizes, default=-1) >= 0)
     if not (len(counts) == len(gates_and_ups) == len(downs) and adds_up):
         raise ValueError(f"{len(downs)} experts and {len(x)} tokens do not go with the counts {counts.tolist()}")
-    rows, weights = Rows.counted(counts, len(x), x.device), (*gates_and_ups, *downs)
+    rows, watched = Rows.counted(counts, len(x), x.device), notify or not x.requires_grad
     _check_shapes(x, gates_and_ups[0], downs[0], factors, rows)
-    unwatched = not notify and x.requires_grad and all(map(has_fp32_main_grad, weights))
-    kind = UnwatchedExpertProjection if unwatched else ExpertProjection
-    first, second = kind(quantizer, gates_and_ups, rows, 2, exclusive), kind(quantizer, downs, rows, 1, exclusive)
-    return _Swiglu.apply(x, factors, first, second, ALONE, *(() if unwatched else weights))
+    first, second, in_graph = expert_projections(quantizer, gates_and_ups, downs, rows, exclusive, watched)
+    return _Swiglu.apply(x, factors, first, second, ALONE, *in_graph)
 
 
 def _check_shapes(x: Tensor, gate_and_up: Tensor, down: Tensor, factors: Tensor | None, rows: Rows) -> None:

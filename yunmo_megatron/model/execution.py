@@ -33,6 +33,8 @@ class Execution:
     mlp_replays_chunks: bool = False
     saves_fp8: bool = False
     """Large projections save their inputs in FP8."""
+    replays_experts: bool = False
+    """In FP8, experts whose tokens do not travel keep neither gate nor up."""
     loss_bytes: float | None = None
     """What the output layer and the loss need, if they do not hold all logits as stock does."""
     extra_loss_bytes: float = 0.0

@@ -73,7 +73,7 @@ class LayerKind:
         """For a micro-batch of which a rank has `tokens`."""
         raise self._no_formula()
 
-    def fp8_inputs(self, geometry: Geometry, mesh: Mesh) -> tuple[float, float]:
+    def fp8_inputs(self, geometry: Geometry, mesh: Mesh, execution: Execution) -> tuple[float, float]:
         """With projections in FP8: the elements for a token that it no longer keeps, and the FP8 ones that it does."""
         raise self._no_formula()
 
@@ -156,7 +156,7 @@ class Kda(StateSpace):
             working = working / 4 + working * min(1, execution.recurrence_segment_tokens / tokens / mesh.context)
         return Activations(11 * width, working, segment)
 
-    def fp8_inputs(self, geometry: Geometry, mesh: Mesh) -> tuple[float, float]:
+    def fp8_inputs(self, geometry: Geometry, mesh: Mesh, execution: Execution) -> tuple[float, float]:
         """The gates' projections still keep the norm's output."""
         width = self.width(geometry) / mesh.tensor
         return width, width + geometry.hidden
@@ -187,7 +187,7 @@ class Gdn(Kda):
     def largest_weight(self, geometry: Geometry) -> int:
         return geometry.hidden * 2 * (sum(self._keys_and_values(geometry)) + geometry.args.linear_num_value_heads)
 
-    def fp8_inputs(self, geometry: Geometry, mesh: Mesh) -> tuple[float, float]:
+    def fp8_inputs(self, geometry: Geometry, mesh: Mesh, execution: Execution) -> tuple[float, float]:
         inputs = self._keys_and_values(geometry)[1] / mesh.tensor + geometry.hidden
         return inputs, inputs
 
@@ -237,7 +237,7 @@ class Attention(LayerKind):
         logits = geometry.heads / mesh.tensor * geometry.args.seq_length * execution.stores_attention_logits
         return Activations(kept + logits, 1.5 * kept + 4 * logits, execution.mixer_segment_tokens.get(self.symbol, 0))
 
-    def fp8_inputs(self, geometry: Geometry, mesh: Mesh) -> tuple[float, float]:
+    def fp8_inputs(self, geometry: Geometry, mesh: Mesh, execution: Execution) -> tuple[float, float]:
         """The core attention still keeps its output."""
         hidden = geometry.hidden / mesh.sequence_shards
         return hidden, hidden + geometry.heads * geometry.head_width / mesh.tensor
@@ -293,7 +293,7 @@ class LatentAttention(Attention):
         query = (args.q_lora_rank or geometry.hidden) * (args.qk_head_dim + args.qk_pos_emb_head_dim)
         return geometry.heads * max(query, geometry.hidden * args.v_head_dim)
 
-    def fp8_inputs(self, geometry: Geometry, mesh: Mesh) -> tuple[float, float]:
+    def fp8_inputs(self, geometry: Geometry, mesh: Mesh, execution: Execution) -> tuple[float, float]:
         """Two projections read the norm's output."""
         hidden = geometry.hidden / mesh.sequence_shards
         return hidden, 2 * hidden + geometry.heads * geometry.args.v_head_dim / mesh.tensor
@@ -339,7 +339,7 @@ class Mlp(LayerKind):
             return Activations(3 * width, 2 * width * min(1, chunk / tokens))
         return Activations(3 * width, 2 * width, chunk)
 
-    def fp8_inputs(self, geometry: Geometry, mesh: Mesh) -> tuple[float, float]:
+    def fp8_inputs(self, geometry: Geometry, mesh: Mesh, execution: Execution) -> tuple[float, float]:
         inputs = geometry.hidden / mesh.sequence_shards + geometry.ffn / mesh.tensor
         return inputs, inputs
 
@@ -375,17 +375,26 @@ class Experts(Mlp):
         width, copies = self._width_and_copies(geometry, mesh)
         if not execution.experts_in_products:
             return Activations(3 * width + copies, 2 * width + 2 * copies)
-        routed = geometry.args.moe_router_topk * geometry.expert_ffn / mesh.tensor
-        arrived = copies * (mesh.expert * mesh.expert_tensor > 1)
+        routed, arrived = self._routed_and_arrived(geometry, mesh)
         return Activations(3 * width - routed + arrived, 3 * routed + copies + arrived)
 
-    def fp8_inputs(self, geometry: Geometry, mesh: Mesh) -> tuple[float, float]:
+    def fp8_inputs(self, geometry: Geometry, mesh: Mesh, execution: Execution) -> tuple[float, float]:
         """The router still keeps the norm's output."""
         inputs, shared = sum(self._width_and_copies(geometry, mesh)), geometry.args.moe_shared_expert_intermediate_size
-        return inputs, inputs + bool(shared) * geometry.hidden / mesh.sequence_shards
+        replayed = 0.0
+        if execution.experts_in_products:
+            routed, arrived = self._routed_and_arrived(geometry, mesh)
+            inputs = (shared or 0) / mesh.tensor + arrived
+            replayed = 2 * routed * (execution.replays_experts and not arrived)
+        return inputs + replayed, inputs + bool(shared) * geometry.hidden / mesh.sequence_shards
 
     def projections(self, geometry: Geometry) -> None:
         return None
+
+    def _routed_and_arrived(self, geometry: Geometry, mesh: Mesh) -> tuple[float, float]:
+        """For a token: the channels of its routed experts, and the elements of its copies if they travel."""
+        arrived = self._width_and_copies(geometry, mesh)[1] * (mesh.expert * mesh.expert_tensor > 1)
+        return geometry.args.moe_router_topk * geometry.expert_ffn / mesh.tensor, arrived
 
     def _width_and_copies(self, geometry: Geometry, mesh: Mesh) -> tuple[float, float]:
         """For a token: the channels of all experts that it meets, and the elements of its copies for routed ones."""

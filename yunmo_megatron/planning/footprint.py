@@ -71,7 +71,7 @@ def _layer(stage: Stage, symbol: str, tokens: float) -> Activations:
         stage.run.geometry, stage.run.mesh, stage.execution, tokens
     )
     if stage.execution.saves_fp8:
-        wide, quantized = layer_kind(symbol).fp8_inputs(stage.run.geometry, stage.run.mesh)
+        wide, quantized = layer_kind(symbol).fp8_inputs(stage.run.geometry, stage.run.mesh, stage.execution)
         kept += quantized / stage.run.precision.element_bytes - wide
     if 0 < replayed < tokens:
         return Activations(2 * stage.hidden, (kept + working) * replayed / tokens + stage.hidden)

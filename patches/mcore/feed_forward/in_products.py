@@ -6,8 +6,9 @@ the all-to-all left them, and write them where it will fetch them. Any other dis
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe.experts import SequentialMLP
@@ -28,6 +29,16 @@ _NEED_THE_DISPATCHER = (
     *("batch_invariant_mode", "moe_ep_invariant_combine", "moe_training_matches_inference"),
     *("overlap_moe_expert_parallel_comm", "overlap_dispatch_backward_with_experts_wgrad"),
 )
+
+
+RoutedExperts = Callable[[Tensor, Tensor, Routing], Tensor]
+"""From unsorted rows, the routing weights and the routing, to the experts' output for those rows."""
+
+
+class OtherExperts(NamedTuple):
+    """Offered by a patch that has products of its own for unsorted rows, as `fp8` has."""
+
+    of: Callable[[SequentialMLP], RoutedExperts | None]
 
 
 @dataclass
@@ -76,7 +87,7 @@ class _Unmoved:
 
     layer: MoELayer
     stock: Any
-    experts: Experts
+    experts: RoutedExperts
     routing_map: Tensor | None = None
 
     def dispatch_preprocess(self, hidden: Tensor, routing_map: Tensor, probs: Tensor) -> tuple[Tensor, Tensor]:
@@ -122,11 +133,16 @@ def run_unsorted(layer: MoELayer, hidden: Tensor, probs: Tensor, settings: Setti
     return experts(hidden, factors, routing)
 
 
-def _bypassable(layer: MoELayer, hidden: Tensor, settings: Settings) -> Experts | None:
+def _bypassable(layer: MoELayer, hidden: Tensor, settings: Settings) -> RoutedExperts | None:
     if layer.token_dispatcher.tp_size > 1 or hidden.numel() == 0 or _needs_the_dispatcher(layer.config):
         return None
-    plain = type(layer.experts) is SequentialMLP and not is_hooked(layer.experts)
-    return Experts.of(layer.experts, hidden, settings) if plain else None
+    if type(layer.experts) is not SequentialMLP or is_hooked(layer.experts):
+        return None
+    for offer in settings.offered(OtherExperts) if settings.options["experts_in_products"] else ():
+        if others := offer.of(layer.experts):
+            settings.mark_fired("experts_in_products")
+            return others
+    return Experts.of(layer.experts, hidden, settings)
 
 
 def _needs_the_dispatcher(config: TransformerConfig) -> bool:

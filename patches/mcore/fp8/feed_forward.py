@@ -10,7 +10,10 @@ from megatron.core.utils import ensure_params_ready
 from torch import Tensor
 
 from yunmo_megatron import Settings, fp8
+from yunmo_megatron.fp8.routed import routed_experts
+from yunmo_megatron.fused.routing import Routing
 from yunmo_patches.mcore.feed_forward.experts import ExpertsWithoutOverlap, weights_of, why_one_by_one
+from yunmo_patches.mcore.feed_forward.in_products import RoutedExperts
 from yunmo_patches.mcore.feed_forward.swiglu import is_plain_swiglu
 from yunmo_patches.mcore.fp8.linears import Fp8Linear
 from yunmo_patches.mcore.guard import why_not_bypass
@@ -43,10 +46,8 @@ def run_block(mlp: MLP, x: Tensor, factors: Tensor | None, settings: Settings) -
     return out
 
 
-def run_experts(
-    experts: SequentialMLP, tokens: Tensor, counts: Tensor, probabilities: Tensor, settings: Settings
-) -> Tensor | None:
-    """`tokens` is `[rows, width]`, sorted by expert, and `counts` says how many rows each expert has."""
+def _grouped_quantizer(experts: SequentialMLP, settings: Settings) -> fp8.Quantizer | None:
+    """That of experts which can run as grouped products in FP8; None for any others."""
     mlps = list(experts.local_experts)
     if not isinstance(linear := mlps[0].linear_fc1, Fp8Linear):
         return None
@@ -54,11 +55,37 @@ def run_experts(
         settings.mark_idle("grouped_fp8_experts", reason)
         return None
     settings.mark_fired("grouped_fp8_experts")
+    return linear.quantizer
+
+
+def _ready(experts: SequentialMLP, settings: Settings) -> tuple[list[Tensor], list[Tensor], dict[str, bool]]:
+    """The first weights, the second, and the keywords that say what becomes of their gradients."""
     first, second = weights_of(experts)
     ensure_params_ready([*first, *second])
-    return fp8.swiglu_experts(
-        *(tokens, first, second, counts, linear.quantizer),
-        factors=probabilities,
-        exclusive=experts.config.gradient_accumulation_fusion,
-        notify=experts not in settings.store(ExpertsWithoutOverlap),
-    )
+    notify = experts not in settings.store(ExpertsWithoutOverlap)
+    return first, second, {"exclusive": experts.config.gradient_accumulation_fusion, "notify": notify}
+
+
+def run_experts(
+    experts: SequentialMLP, tokens: Tensor, counts: Tensor, probabilities: Tensor, settings: Settings
+) -> Tensor | None:
+    """`tokens` is `[rows, width]`, sorted by expert, and `counts` says how many rows each expert has."""
+    if not (quantizer := _grouped_quantizer(experts, settings)):
+        return None
+    first, second, keywords = _ready(experts, settings)
+    return fp8.swiglu_experts(tokens, first, second, counts, quantizer, factors=probabilities, **keywords)
+
+
+def on_unsorted_rows(settings: Settings, experts: SequentialMLP) -> RoutedExperts | None:
+    """A checkpointed layer keeps gate and up only briefly, so a replay would gain nothing there."""
+    if not (quantizer := _grouped_quantizer(experts, settings)):
+        return None
+    replay = settings.options["replay_experts"] and experts.config.recompute_granularity != "full"
+
+    def run(x: Tensor, factors: Tensor, routing: Routing) -> Tensor:
+        first, second, keywords = _ready(experts, settings)
+        settings.mark_fired("unsorted_fp8_experts")
+        settings.note("experts, gathered as they are quantized")
+        return routed_experts(x, factors, first, second, routing, quantizer, replay=replay, **keywords)
+
+    return run
