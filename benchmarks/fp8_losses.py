@@ -24,6 +24,22 @@ RUNS = {
 }
 
 
+SEEDS = 1, 2, 3
+_SEEDED = {"bf16": "", "bf16 again": "", **{name: RUNS[name] for name in ("tensorwise", "blockwise")}}
+"""For each seed. Attention's atomic sums make two bf16 runs drift apart, which shows how much of a gap is chance."""
+
+
+def jobs_of(model: str, runs: dict[str, str], seed: str = "") -> list[Job]:
+    common = f"{MODELS[model]} --patch muonclip --lr 3e-3 {seed}"
+    return [Job(name, f"{common} {flags}", warm_up=0, steps=STEPS) for name, flags in runs.items()]
+
+
+def summaries(groups: list[list[Job]]) -> list[list[Row]]:
+    """All jobs run at once. Each is compared with the first of its group."""
+    results = run_jobs([job for group in groups for job in group], together=True)
+    return [[summary(run, runs[0]) for run in runs] for runs in ([next(results) for _ in group] for group in groups)]
+
+
 def summary(result: Result, baseline: Result) -> Row:
     """Another seed draws other batches too, so its gap is only meaningful as a mean over many steps."""
     row: Row = {"run": result["trainer"], "losses": series(result, "loss")}
@@ -58,19 +74,15 @@ def plot(tables: dict[str, list[Row]], path: Path) -> None:
 
 
 def main() -> None:
-    args = arguments(__doc__, list(MODELS), plots=True)
-    report = Report(args.json)
-    jobs = [
-        Job(name, f"{MODELS[model]} --patch muonclip --lr 3e-3 {flags}", warm_up=0, steps=STEPS)
-        for model in args.only
-        for name, flags in RUNS.items()
-    ]
-    results = run_jobs(jobs, together=True)
-    for model in args.only:
-        runs = [next(results) for _ in RUNS]
-        report.add(model, [summary(run, runs[0]) for run in runs])
-    if args.plot:
+    args = arguments(__doc__, [*MODELS, "dense-seeds"], plots=True)
+    report, models = Report(args.json), [part for part in args.only if part in MODELS]
+    for model, rows in zip(models, summaries([jobs_of(model, RUNS) for model in models]), strict=True):
+        report.add(model, rows)
+    if args.plot and models:
         plot(report.tables, args.plot)
+    if "dense-seeds" in args.only:
+        tables = summaries([jobs_of("dense", _SEEDED, f"--seed {seed}") for seed in SEEDS])
+        report.add("dense-seeds", [{"seed": s} | row for s, rows in zip(SEEDS, tables, strict=True) for row in rows])
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Train on grids of tensor-parallel ranks, and compare losses, gradients and updated weights with one rank's.
 
 Each of the tiny recipes runs at 2 x 2, 1 x 2, 2 x 1, and 2 x 2 with CP=2, with Adam and with MuonClip, packed and not:
-two steps in fp32 from one checkpoint. The gradients are read from the optimizer's moments. The hybrids also run with
+a few steps in fp32 from one checkpoint. The gradients are read from the optimizer's moments. The hybrids also run with
 plain TP=4, for comparison. Run it from a checkout.
 """
 
@@ -24,7 +24,7 @@ LAYOUTS = {grid(2, 2): 4, grid(1, 2): 2, grid(2, 1): 2, f"{grid(2, 2)} {CP} 2": 
 TOLERANCE = 1e-5
 
 
-def main(folder: Path, epsilon: float, only: str) -> None:
+def main(folder: Path, epsilon: float, steps: int, only: str) -> None:
     @functools.cache
     def start(model: str) -> Path:
         saved = folder / f"start-{MODELS.index(model)}"
@@ -39,7 +39,7 @@ def main(folder: Path, epsilon: float, only: str) -> None:
         if only not in case or (layout == FLAT and model == MODELS[0]):
             continue
         flags = f"{model} {optimizer} --adam-eps {epsilon} --data-path {data} {packing}"
-        found = errors(flags, start(model), layout, LAYOUTS[layout])
+        found = errors(flags, start(model), layout, LAYOUTS[layout], steps)
         name = max(found, key=lambda key: (found[key] != found[key], found[key]))
         print(f"{found[name]:.1e}  {case}: {name}", flush=True)
         of_grids += [found[name]] * (layout != FLAT)
@@ -53,7 +53,8 @@ def main(folder: Path, epsilon: float, only: str) -> None:
 if __name__ == "__main__":
     parser = ArgumentParser(description=__doc__)
     parser.add_argument("--adam-eps", type=float, default=1e-3, help="smaller ones amplify rounding (%(default)s)")
+    parser.add_argument("--steps", type=int, default=2, help="from the checkpoint (%(default)s)")
     parser.add_argument("--only", default="", metavar="WORDS", help="the cases that have them, as 'tiny, Adam, plain'")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
-        main(Path(name), args.adam_eps, args.only)
+        main(Path(name), args.adam_eps, args.steps, args.only)
