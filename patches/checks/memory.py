@@ -14,6 +14,12 @@ if TYPE_CHECKING:
     from yunmo_megatron.planning.stage import Stage
 
 _OFF = "Drop the flag, or add --no-patch activation-checkpointing."
+NEED_THE_DISPATCHER = (
+    *("moe_expert_capacity_factor", "moe_router_padding_for_quantization", "moe_shared_expert_overlap"),
+    *("batch_invariant_mode", "moe_ep_invariant_combine", "moe_training_matches_inference"),
+    *("overlap_moe_expert_parallel_comm", "overlap_dispatch_backward_with_experts_wgrad"),
+)
+"""Settings of Megatron's under which its dispatcher has to sort the experts' tokens."""
 _LOSS_STRIP_TOKENS = 4096
 """Tokens whose logits the PyTorch backend of the loss widens to fp32 at one time."""
 
@@ -48,7 +54,7 @@ def kept_layers(options: Options, stage: int) -> int:
 
 def estimate_recompute(stage: Stage, options: Options) -> None:
     run, execution = stage.run, stage.execution
-    execution.recomputes, execution.kept_layers = True, kept_layers(options, stage.index)
+    execution.recomputes, execution.kept_layers = True, stage.chunks * kept_layers(options, stage.index)
     apart = run.mesh.sequence_shards > 1 or run.args.hidden_dropout or run.precision.quantization
     execution.mlp_joins_segments = options["by_segments"] and not apart
 
@@ -60,10 +66,17 @@ def estimate_kernels(stage: Stage, options: Options) -> None:
         return
     execution.own_delta_rule = options["kda_kernels"] and run.args.linear_key_head_dim in (64, 128)
     plain = run.args.swiglu and not (run.args.add_bias_linear or run.backend.uses_te)
-    if "fp8" in run.features:  # its products gather only rows that the dispatcher need not sort, and take no chunks
-        unsorted = run.mesh.expert == 1 or run.args.moe_token_dispatcher_type == "alltoall"
-        plain = plain and unsorted and run.mesh.expert_tensor == 1 and not run.engine.feed_forward_chunk_tokens
     execution.experts_in_products = options["experts_in_products"] and options["grouped_experts"] and plain
+    if "fp8" in run.features:
+        execution.experts_in_products = options["experts_in_products"] and plain and _gathers_in_fp8(run)
+
+
+def _gathers_in_fp8(run: Run) -> bool:
+    """FP8's products gather only rows that the dispatcher need not sort, and take no chunks."""
+    args, mesh = run.args, run.mesh
+    exchanged = args.moe_token_dispatcher_type == "alltoall" and (args.num_experts or 0) > mesh.expert
+    sorts = mesh.expert_tensor > 1 or any(getattr(args, name) for name in NEED_THE_DISPATCHER)
+    return (mesh.expert == 1 or exchanged) and not (sorts or run.engine.feed_forward_chunk_tokens)
 
 
 def estimate_loss(stage: Stage, options: Options) -> None:

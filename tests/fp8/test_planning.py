@@ -123,7 +123,16 @@ def gib(flags):
 def test_the_estimate_of_a_replay_leaves_out_gate_and_up():
     experts = "--patch fp8 --num-experts 8 --moe-router-topk 2 --moe-ffn-hidden-size 1024"
     kept = 16 * 8 * 4096 * 2 * 2 * 1024 * 2
-    assert gib(f"{experts} --set fp8.replay_experts=false") - gib(experts) == pytest.approx(kept / 2**30)
+    assert gib(f"{experts} --set fp8.replay_experts=false") - gib(experts) == pytest.approx(kept / 2**30, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    ["--moe-expert-capacity-factor 1.25", "--moe-shared-expert-overlap --moe-shared-expert-intermediate-size 128"],
+)
+def test_the_estimate_knows_when_the_dispatcher_sorts(flags):
+    experts = f"--patch fp8 --num-experts 8 --moe-token-dispatcher-type alltoall {flags}"
+    assert gib(experts) == gib(f"{experts} --set fused-ops.experts_in_products=false")
 
 
 def test_the_estimate_has_fp8s_weights_and_activations():

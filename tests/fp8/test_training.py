@@ -76,6 +76,7 @@ def unrounded_and_unsorted():
 def test_unrounded_experts_on_unsorted_rows(start, world, flags):
     run, actual = gradients(f"{MOE} {SMALL} --patch fp8 {flags}", start(MOE), world, prepare=unrounded_and_unsorted)
     assert "gathered as they are quantized" in " ".join(run.output.replace("│", " ").split())
+    assert "the dispatcher sorts" not in run.output
     assert_close(actual, cached_gradients(f"{MOE} {SMALL}", start(MOE))[1], 1e-5)
 
 

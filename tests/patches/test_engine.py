@@ -1,6 +1,7 @@
 """Every valid combination of engine settings gives the loss and gradients of the plain path."""
 
 import os
+import re
 from functools import partial
 from itertools import accumulate, product
 
@@ -9,6 +10,10 @@ import torch
 
 from tests.compare import assert_close
 from tests.runs import CP, PP, SMALL, TP, cached_gradients, gradients, train
+from yunmo_megatron.cli.parser import parse_command_line
+from yunmo_megatron.cli.training import recipe_layers
+from yunmo_megatron.planning.plan import make_plan
+from yunmo_megatron.planning.stage import stages_of
 
 HYBRID = "--recipe tiny --hybrid-layer-pattern K-+-"
 PLAIN = "--no-patch activation-checkpointing,fused-loss"
@@ -84,6 +89,33 @@ def test_a_later_stage_recomputes_less():
         f"{flags} --set activation-checkpointing.keep_more_per_stage=1 --train-iters 1", 2, prepare=announce_each_mlp
     )
     assert [run.log.count(f"an MLP of rank {rank};") for rank in (0, 1)] == [3 + 2, 3 + 1]
+
+
+def announce_layers_in_flight():
+    from megatron.core.transformer.transformer_layer import TransformerLayer
+
+    waiting = set()
+
+    def announce(module, _, outputs):
+        if isinstance(module, TransformerLayer):
+            waiting.add(key := object())
+            outputs[0].register_hook(lambda _: waiting.remove(key))
+            os.write(1, f"rank {os.environ['RANK']} holds {len(waiting)};".encode())
+
+    torch.nn.modules.module.register_module_forward_hook(announce)
+
+
+def test_plan_knows_what_an_interleaved_pipeline_holds():
+    flags = f"--recipe tiny-dense --num-layers 6 {PP} 3 --num-layers-per-virtual-pipeline-stage 1 --seq-length 16"
+    flags += " --micro-batch-size 1 --global-batch-size 9 --train-iters 1"
+    run = train(f"{flags} {PLAIN}", 3, prepare=announce_layers_in_flight)
+    held = [max(map(int, re.findall(rf"rank {rank} holds (\d+);", run.log))) for rank in range(3)]
+    flags += " --patch activation-checkpointing --set activation-checkpointing.keep_layers=1"
+    plan = make_plan(
+        recipe_layers(parse_command_line(["plan", *flags.split()])), lambda: "cpu", lambda own: own.check(3)
+    )
+    stages = stages_of(plan.describe(3), plan.selection.patches)
+    assert [2 * stage.in_flight for stage in stages] == held and stages[0].execution.kept_layers == 2
 
 
 def test_recomputing_draws_the_same_dropout(start):

@@ -10,19 +10,18 @@ MORE_HEADS = "--num-attention-heads 8 --linear-num-key-heads 8 --linear-num-valu
 MUON = "--patch muonclip --set muonclip.qk_clip_tau=0.5"
 PACKED = "--dataloader-inter-document-masking --eod-mask-loss"
 # Adam divides the rounding of a small gradient by its epsilon, under any layout. docs/tp-2d.md has the figures.
-STEPS = f"{SMALL} --finetune --lr-warmup-iters 0 --adam-eps 1e-3"
+STEPS = f"{SMALL} --finetune --train-iters 2 --lr-warmup-iters 0 --adam-eps 1e-3"
 
 
 def grid(x, y):
     return f"--tp-2d --tp-x {x} --tp-y {y}"
 
 
-def first_steps(arguments, start, steps, world=1):
+def two_steps(arguments, start, world=1, steps=STEPS):
     """The figures of each step, the weights, and the optimizer's first moments, which are sums of the gradients."""
     with tempfile.TemporaryDirectory() as folder:
-        run = train(f"{STEPS} --train-iters {steps} {arguments} --load {start} --save {folder}", world)
-        stored = tensors(folder)
-    assert len(run.records) == steps and run.records[0].get("clipped_heads", 1) > 0
+        run, stored = train(f"{steps} {arguments} --load {start} --save {folder}", world), tensors(folder)
+    assert len(run.records) == 2 and run.records[0].get("clipped_heads", 1) > 0
     kept = {
         key: value
         for key, value in stored.items()
@@ -33,10 +32,10 @@ def first_steps(arguments, start, steps, world=1):
     return kept | {f"{key} {own['step']}": example.new_tensor(own[key]) for own in run.records for key in figures}
 
 
-_on_one_rank = functools.lru_cache(maxsize=8)(first_steps)
+_on_one_rank = functools.lru_cache(maxsize=8)(two_steps)
 
 
-def errors(arguments, start, layout, world, steps=2):
-    expected, actual = _on_one_rank(arguments, start, steps), first_steps(f"{arguments} {layout}", start, steps, world)
+def errors(arguments, start, layout, world, steps=STEPS):
+    expected, actual = _on_one_rank(arguments, start, 1, steps), two_steps(f"{arguments} {layout}", start, world, steps)
     assert actual.keys() == expected.keys()
     return {key: relative_error(actual[key], expected[key]) for key in expected}

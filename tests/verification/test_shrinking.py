@@ -18,6 +18,7 @@ def assert_shrinks(flags, device, world=None):
     before, after = job.run.geometry, small.run.geometry
     assert set(after.symbols) == set(before.symbols) and small.axes.keys() == job.axes.keys()
     assert small.patches.keys() == job.patches.keys() and after.hidden % 128 == before.hidden % 128
+    assert small.run.patches.get("activation-checkpointing", {}).get("keep_layers", 0) <= 1
     assert count_parameters(after) < 60e6 and small.world <= 16
     assert (after.hidden != before.hidden) == (f"--hidden-size {before.hidden} -> {after.hidden}" in notes[0])
 

@@ -245,6 +245,7 @@ def _load(
     else:
         if REUSED:
             await_use(stages.free, use)
+        # The compiler makes the warps meet before the load. So none is still waiting when `free` is next used.
         mbarrier.expect(loaded, (TILE_COLUMNS if GATHERS else TILE_ROWS + TILE_COLUMNS) * _DEPTH * 2, wanted)
         corner = _right_corner(operands.right, slot, column, start)
         tma_load(operands.right, corner, loaded, stages.right.index(stage), wanted)

@@ -376,7 +376,8 @@ class Experts(Mlp):
         if not execution.experts_in_products:
             return Activations(3 * width + copies, 2 * width + 2 * copies)
         routed, arrived = self._routed_and_arrived(geometry, mesh)
-        return Activations(3 * width - routed + arrived, 3 * routed + copies + arrived)
+        replayed = routed * (execution.replays_experts and not arrived)  # FP8's own operands take one `routed` less
+        return Activations(3 * width - routed + arrived, 3 * routed + replayed + copies + arrived)
 
     def fp8_inputs(self, geometry: Geometry, mesh: Mesh, execution: Execution) -> tuple[float, float]:
         """The router still keeps the norm's output."""

@@ -28,8 +28,13 @@ class Stage:
         self.index, self.first, self.last = index, index == 0, index == mesh.pipeline - 1
         self.layers = _layers_of_stage(run, index) + geometry.mtp_layers * self.last
         self.micro_batches = micro_batches_of(run)
-        self.in_flight = min(self.micro_batches, mesh.pipeline - index)
-        """Micro-batches that have had their forward pass and wait for their backward pass."""
+        self.chunks = virtual_stages_of(run)
+        ahead = mesh.pipeline - index - 1
+        if self.chunks > 1:  # the interleaved schedule's warm-up, in passes through one chunk
+            ahead = 2 * ahead + (self.chunks - 1) * (args.microbatch_group_size_per_vp_stage or mesh.pipeline)
+        self.in_flight = min(self.micro_batches, (ahead + 1) / self.chunks)
+        """Micro-batches that have had their forward pass and wait for their backward pass. One counts in part if it
+        has been through only some of the rank's chunks."""
         self.tokens = args.seq_length * args.micro_batch_size / mesh.context
         """Of a micro-batch, on this rank."""
         self.hidden = geometry.hidden / mesh.sequence_shards

@@ -31,6 +31,7 @@ _TILE, _VOCABULARY, _EXPERTS = 128, 1024, 8
 _BY_LAYER = "moe-layer-freq", "no-rope-freq", "window-attn-skip-freq", "linear-attention-freq"
 """Each is a period, or a list with a value for each layer."""
 _CHUNKS = ("attention-init", "segment_tokens"), ("fused-loss", "chunk_tokens")
+_KEPT_LAYERS = {"keep_layers": 1, "keep_more_per_stage": 0}
 _ENGINE_CHUNKS = "feed_forward_chunk_tokens", "recurrent_segment_tokens"
 
 
@@ -175,13 +176,16 @@ def _batch(run: Run) -> Flags:
 
 
 def _with_smaller_chunks(job: Setup, before: Run) -> Setup:
-    """What went by several chunks or segments still does."""
+    """What went by several chunks or segments still does, and few layers are spared their recompute."""
     length, tokens = job.flags["seq-length"], before.args.seq_length * before.args.micro_batch_size
     chunk = max(64, length // 256 * 64)
     patches = {name: dict(options) for name, options in job.patches.items()}
     for name, option in _CHUNKS:
         if chunk < before.patches.get(name, {}).get(option, 0) < tokens:
             patches[name][option] = chunk
+    for option, most in _KEPT_LAYERS.items():
+        if before.patches.get("activation-checkpointing", {}).get(option, 0) > most:
+            patches["activation-checkpointing"][option] = most
     if parse_lengths(patches.get("rotary-variable-seq", {}).get("lengths", "")):
         multiple = job.run.mesh.sequence_multiple
         patches["rotary-variable-seq"]["lengths"] = f"1:{length // 2 // multiple * multiple},2:{length}"

@@ -20,16 +20,10 @@ from torch import Tensor, nn
 
 from yunmo_megatron import Settings, hopper
 from yunmo_megatron.fused.routing import Routing, route_arrivals, route_sorted, route_tokens
+from yunmo_patches.checks.memory import NEED_THE_DISPATCHER
 from yunmo_patches.mcore.feed_forward.chunks import ChunksInProducts
 from yunmo_patches.mcore.feed_forward.experts import ExpertsWithoutOverlap, weights_of, why_not_grouped
 from yunmo_patches.mcore.guard import is_hooked
-
-_NEED_THE_DISPATCHER = (
-    *("moe_expert_capacity_factor", "moe_router_padding_for_quantization", "moe_shared_expert_overlap"),
-    *("batch_invariant_mode", "moe_ep_invariant_combine", "moe_training_matches_inference"),
-    *("overlap_moe_expert_parallel_comm", "overlap_dispatch_backward_with_experts_wgrad"),
-)
-
 
 RoutedExperts = Callable[[Tensor, Tensor, Routing], Tensor]
 """From unsorted rows, the routing weights and the routing, to the experts' output for those rows."""
@@ -146,4 +140,4 @@ def _bypassable(layer: MoELayer, hidden: Tensor, settings: Settings) -> RoutedEx
 
 
 def _needs_the_dispatcher(config: TransformerConfig) -> bool:
-    return config.cuda_graph_impl != "none" or any(getattr(config, name) for name in _NEED_THE_DISPATCHER)
+    return config.cuda_graph_impl != "none" or any(getattr(config, name) for name in NEED_THE_DISPATCHER)

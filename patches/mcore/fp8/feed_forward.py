@@ -72,6 +72,7 @@ def run_experts(
     """`tokens` is `[rows, width]`, sorted by expert, and `counts` says how many rows each expert has."""
     if not (quantizer := _grouped_quantizer(experts, settings)):
         return None
+    settings.mark_idle("unsorted_fp8_experts", "the dispatcher sorts the tokens")
     first, second, keywords = _ready(experts, settings)
     return fp8.swiglu_experts(tokens, first, second, counts, quantizer, factors=probabilities, **keywords)
 
