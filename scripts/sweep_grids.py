@@ -1,9 +1,8 @@
 """Train on grids of tensor-parallel ranks, and compare losses, gradients and updated weights with one rank's.
 
 Each of the tiny recipes runs at 2 x 2, 1 x 2, 2 x 1, and 2 x 2 with CP=2, with Adam and with MuonClip, packed and not:
-two steps in fp32 from one checkpoint. The gradients are read from the optimizer's moments, which start
-fresh unless `--resume` is given. The hybrids also run with
-plain TP=4, for comparison. Run it from a checkout.
+two steps in fp32 from one checkpoint. The gradients are read from the optimizer's moments, which start fresh
+unless `--resume` is given. The hybrids also run with plain TP=4, for comparison. Run it from a checkout.
 """
 
 import functools
