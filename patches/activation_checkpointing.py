@@ -27,9 +27,7 @@ patch = Patch(
         31: "--set activation-checkpointing.keep_more_per_stage=0",
     },
     options={
-        "keep_layers": Option(
-            0, "Layers at the end of each stage, or of each virtual stage, that keep their activations", minimum=0
-        ),
+        "keep_layers": Option(0, "Layers at the end of each (virtual) stage that keep their activations", minimum=0),
         "keep_more_per_stage": Option(0, "How many more each pipeline stage keeps than the one before", minimum=0),
         "by_segments": Option(True, "A mixer that goes by segments takes along the MLP that shares its checkpoint"),
     },
