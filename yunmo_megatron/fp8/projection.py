@@ -12,7 +12,7 @@ from yunmo_megatron.fp8.operands import Operand, Quantized, padded
 from yunmo_megatron.fp8.quantizer import Quantizer, operations_for
 from yunmo_megatron.fp8.rows import Rows
 from yunmo_megatron.fp8.sources import Matrices, Source
-from yunmo_megatron.memory.gradients import WeightGradient, has_fp32_main_grad
+from yunmo_megatron.memory.gradients import WeightGradient, stay_out_of_graph
 
 
 class Projection:
@@ -135,15 +135,16 @@ class UnwatchedExpertProjection(ExpertProjection):
 
 def expert_projections(
     quantizer: Quantizer,
+    x: Tensor,
     gates_and_ups: Sequence[Tensor],
     downs: Sequence[Tensor],
     rows: Rows,
     exclusive: bool,
-    watched: bool,
+    notify: bool,
 ) -> tuple[Projection, Projection, Sequence[Tensor]]:
-    """Both projections, and the weights that autograd must see: none, if none is `watched` and all have `main_grad`."""
+    """Both projections, and the weights that autograd must see: all or none."""
     weights = (*gates_and_ups, *downs)
-    watched = watched or not all(map(has_fp32_main_grad, weights))
+    watched = not stay_out_of_graph(weights, x, notify=notify)
     kind = ExpertProjection if watched else UnwatchedExpertProjection
     first, second = kind(quantizer, gates_and_ups, rows, 2, exclusive), kind(quantizer, downs, rows, 1, exclusive)
     return first, second, weights if watched else ()

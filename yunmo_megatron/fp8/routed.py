@@ -41,8 +41,8 @@ def routed_experts(
     if routing.sources is None:
         raise ValueError("these rows are sorted already: use swiglu_experts")
     counts = routing.ends.diff(prepend=routing.ends.new_zeros(1))
-    rows, watched = Rows.counted(counts, len(factors), x.device), notify or not x.requires_grad
-    first, second, in_graph = expert_projections(quantizer, gates_and_ups, downs, rows, exclusive, watched)
+    rows = Rows.counted(counts, len(factors), x.device)
+    first, second, in_graph = expert_projections(quantizer, x, gates_and_ups, downs, rows, exclusive, notify)
     layer = _Layer(first, second, routing.sources, routing.summed, replay and routing.summed)
     return _Routed.apply(x, factors, layer, *in_graph)
 

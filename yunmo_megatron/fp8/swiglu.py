@@ -67,9 +67,9 @@ def swiglu_experts(
     adds_up = counts.is_cuda or (sum(sizes := counts.tolist()) == len(x) and min(sizes, default=-1) >= 0)
     if not (len(counts) == len(gates_and_ups) == len(downs) and adds_up):
         raise ValueError(f"{len(downs)} experts and {len(x)} tokens do not go with the counts {counts.tolist()}")
-    rows, watched = Rows.counted(counts, len(x), x.device), notify or not x.requires_grad
+    rows = Rows.counted(counts, len(x), x.device)
     _check_shapes(x, gates_and_ups[0], downs[0], factors, rows)
-    first, second, in_graph = expert_projections(quantizer, gates_and_ups, downs, rows, exclusive, watched)
+    first, second, in_graph = expert_projections(quantizer, x, gates_and_ups, downs, rows, exclusive, notify)
     return _Swiglu.apply(x, factors, first, second, ALONE, *in_graph)
 
 

@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.autograd.function import FunctionCtx, once_differentiable
 
-from yunmo_megatron.memory.gradients import WeightGradient, has_fp32_main_grad
+from yunmo_megatron.memory.gradients import WeightGradient, stay_out_of_graph
 
 _BLOCK = 4096
 
@@ -27,7 +27,7 @@ def grouped_linear(x: Tensor, weights: Sequence[Tensor], ends: Tensor, *, notify
         notify: Pass False if no hook waits for the weights' gradients. If all weights have an fp32 `main_grad`,
             they then stay out of the autograd graph, whose cost on the host grows with their number.
     """
-    direct = not notify and x.requires_grad and all(map(has_fp32_main_grad, weights))
+    direct = stay_out_of_graph(weights, x, notify=notify)
     return _GroupedLinear.apply(x.contiguous(), ends, list(weights), *(() if direct else weights))
 
 

@@ -19,7 +19,7 @@ from yunmo_megatron.hopper.expert_gradients import add_weight_gradients
 from yunmo_megatron.hopper.groups import Groups, Matrices
 from yunmo_megatron.hopper.product import grouped_product
 from yunmo_megatron.hopper.shared import packed
-from yunmo_megatron.memory.gradients import WeightGradient, has_fp32_main_grad
+from yunmo_megatron.memory.gradients import WeightGradient, stay_out_of_graph
 
 
 def swiglu_experts(
@@ -48,7 +48,7 @@ def swiglu_experts(
         notify: As for `grouped_linear`.
     """
     weights, total = [*gates_and_ups, *downs], len(factors)
-    direct = not notify and x.requires_grad and all(map(has_fp32_main_grad, weights))
+    direct = stay_out_of_graph(weights, x, notify=notify)
     chunks = [range(start, min(total, start + (chunk_rows or total))) for start in range(0, total, chunk_rows or total)]
     layer = _Layer(weights, routing, [(rows, Groups.within(routing.ends, rows)) for rows in chunks], replay)
     return _Experts.apply(packed(x), factors.float().contiguous(), layer, *(() if direct else weights))

@@ -5,6 +5,7 @@ have `main_grad`, the buffer that its gradients are added to. If it also has the
 hook of Megatron's DDP waits for autograd to deliver a gradient, and adds that to the buffer unless the flag is set.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -26,6 +27,14 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
 
 def has_fp32_main_grad(weight: Tensor) -> bool:
     return weight.requires_grad and hasattr(weight, "main_grad") and weight.main_grad.dtype == torch.float32
+
+
+def stay_out_of_graph(weights: Iterable[Tensor], x: Tensor, *, notify: bool) -> bool:
+    """Whether an operation on `x` may add to its weights' `main_grad` without autograd knowing of them.
+
+    Its backward pass then runs only for the sake of `x`. `notify`: a hook has to hear of each weight's gradient.
+    """
+    return not notify and x.requires_grad and all(map(has_fp32_main_grad, weights))
 
 
 class WeightGradient:
