@@ -70,9 +70,7 @@ def fp8_notes(run: Run, options: Options) -> Iterator[str]:
 
 def estimate_fp8(stage: Stage, options: Options) -> None:
     """Each weight and its transpose take a byte for each entry. Layers that stay in bf16 are counted as FP8's."""
-    stage.execution.saves_fp8 = True
-    recomputes = stage.execution.recomputes or "activation-checkpointing" in stage.run.patches
-    stage.execution.replays_experts = options["replay_experts"] and not recomputes
+    stage.execution.saves_fp8, stage.execution.replays_experts = True, options["replay_experts"]
     stage.execution.extra_device_bytes += 2 * (stage.matrices + stage.experts)
     if options["output_layer"] and stage.last:
         strip = min(stage.tokens, stage.run.patches["fused-loss"]["chunk_tokens"], _OUTPUT_STRIP_TOKENS)

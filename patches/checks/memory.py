@@ -66,9 +66,8 @@ def estimate_kernels(stage: Stage, options: Options) -> None:
         return
     execution.own_delta_rule = options["kda_kernels"] and run.args.linear_key_head_dim in (64, 128)
     plain = run.args.swiglu and not (run.args.add_bias_linear or run.backend.uses_te)
-    execution.experts_in_products = options["experts_in_products"] and options["grouped_experts"] and plain
-    if "fp8" in run.features:
-        execution.experts_in_products = options["experts_in_products"] and plain and _gathers_in_fp8(run)
+    gathers = _gathers_in_fp8(run) if "fp8" in run.features else options["grouped_experts"]
+    execution.experts_in_products = options["experts_in_products"] and plain and gathers
 
 
 def _gathers_in_fp8(run: Run) -> bool:

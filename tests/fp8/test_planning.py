@@ -123,7 +123,7 @@ def gib(flags):
 def test_the_estimate_of_a_replay_leaves_out_gate_and_up():
     experts = "--patch fp8 --num-experts 8 --moe-router-topk 2 --moe-ffn-hidden-size 1024"
     kept = 16 * 8 * 4096 * 2 * 2 * 1024 * 2
-    assert gib(f"{experts} --set fp8.replay_experts=false") - gib(experts) == pytest.approx(kept / 2**30, rel=0.05)
+    assert gib(f"{experts} --set fp8.replay_experts=false") - gib(experts) == pytest.approx(kept / 2**30)
 
 
 @pytest.mark.parametrize(

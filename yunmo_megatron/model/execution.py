@@ -34,7 +34,7 @@ class Execution:
     saves_fp8: bool = False
     """Large projections save their inputs in FP8."""
     replays_experts: bool = False
-    """In FP8, experts whose tokens do not travel keep neither gate nor up."""
+    """In FP8, experts whose tokens do not travel keep neither gate nor up, unless layers are recomputed."""
     loss_bytes: float | None = None
     """What the output layer and the loss need, if they do not hold all logits as stock does."""
     extra_loss_bytes: float = 0.0

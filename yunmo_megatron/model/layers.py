@@ -375,27 +375,27 @@ class Experts(Mlp):
         width, copies = self._width_and_copies(geometry, mesh)
         if not execution.experts_in_products:
             return Activations(3 * width + copies, 2 * width + 2 * copies)
-        routed, arrived = self._routed_and_arrived(geometry, mesh)
-        replayed = routed * (execution.replays_experts and not arrived)  # FP8's own operands take one `routed` less
-        return Activations(3 * width - routed + arrived, 3 * routed + replayed + copies + arrived)
+        routed, arrived, replayed = self._in_products(geometry, mesh, execution)
+        working = 3 * routed + copies + arrived + replayed / 2  # FP8's smaller operands make room for the other half
+        return Activations(3 * width - routed + arrived, working)
 
     def fp8_inputs(self, geometry: Geometry, mesh: Mesh, execution: Execution) -> tuple[float, float]:
         """The router still keeps the norm's output."""
         inputs, shared = sum(self._width_and_copies(geometry, mesh)), geometry.args.moe_shared_expert_intermediate_size
         replayed = 0.0
         if execution.experts_in_products:
-            routed, arrived = self._routed_and_arrived(geometry, mesh)
+            _, arrived, replayed = self._in_products(geometry, mesh, execution)
             inputs = (shared or 0) / mesh.tensor + arrived
-            replayed = 2 * routed * (execution.replays_experts and not arrived)
         return inputs + replayed, inputs + bool(shared) * geometry.hidden / mesh.sequence_shards
 
     def projections(self, geometry: Geometry) -> None:
         return None
 
-    def _routed_and_arrived(self, geometry: Geometry, mesh: Mesh) -> tuple[float, float]:
-        """For a token: the channels of its routed experts, and the elements of its copies if they travel."""
+    def _in_products(self, geometry: Geometry, mesh: Mesh, execution: Execution) -> tuple[float, float, float]:
+        """For a token: its routed experts' channels; its copies' elements, if they travel; gate and up, if replayed."""
+        routed = geometry.args.moe_router_topk * geometry.expert_ffn / mesh.tensor
         arrived = self._width_and_copies(geometry, mesh)[1] * (mesh.expert * mesh.expert_tensor > 1)
-        return geometry.args.moe_router_topk * geometry.expert_ffn / mesh.tensor, arrived
+        return routed, arrived, 2 * routed * (execution.replays_experts and not (execution.recomputes or arrived))
 
     def _width_and_copies(self, geometry: Geometry, mesh: Mesh) -> tuple[float, float]:
         """For a token: the channels of all experts that it meets, and the elements of its copies for routed ones."""
