@@ -128,7 +128,7 @@ class UnwatchedExpertProjection(ExpertProjection):
     """For weights that stay out of the autograd graph. Each has an fp32 `main_grad`, and no hook waits for it."""
 
     def weight_gradients(self, dout: Operand, x: Operand) -> list[Tensor | None]:
-        totals = [WeightGradient(weight).total for weight in self.weights]
+        totals = [weight.main_grad for weight in self.weights]  # type: ignore[attr-defined]
         self.operations.add_grouped_products(totals, dout, x, self.rows, self.parts)
         return []
 
