@@ -25,7 +25,13 @@ RUNS = {
 
 
 SEEDS = 1, 2, 3
-_SEEDED = {"bf16": "", "bf16 again": "", **{name: RUNS[name] for name in ("tensorwise", "blockwise")}}
+_SEEDED = {
+    "bf16": "",
+    "bf16 again": "",
+    "tensorwise": RUNS["tensorwise"],
+    "tensorwise, gradients in E4M3": f"{RUNS['tensorwise']} --fp8-format e4m3",
+    "blockwise": RUNS["blockwise"],
+}
 """For each seed. Attention's atomic sums make two bf16 runs drift apart, which shows how much of a gap is chance."""
 
 

@@ -1,6 +1,6 @@
 """Gated DeltaNet: its delta rule beside FLA's, and a slice of Qwen3-Next beside stock Megatron and at length.
 
-On Hopper, FLA's kernels and so both peers need Triton 3.7.1 or later.
+On Hopper, FLA's kernels and so all peers need Triton 3.7.1 or later. `stock-fused` also needs `causal-conv1d`.
 """
 
 import random
@@ -31,9 +31,14 @@ _SERIAL = (
     "--seq-length 524288 --global-batch-size 1 --set engine.recurrent_segment_tokens=32768 "
     "--set attention-init.segment_tokens=131072 --patch activation-offload"
 )
+_MEGATRONS_FUSIONS = (
+    "--experimental-attention-variant gdn --linear-attention-freq 4 "
+    "--gdn-pre-gated-delta-rule-fusion --gdn-gated-output-norm-fusion"
+)
 JOBS = {
     "ours": Job("ours", f"{_UNPACKED} --no-patch activation-checkpointing", profile=True),
     "stock": Job("stock", f"{_UNPACKED} {STOCK_EXPERTS}", is_peer=True),
+    "stock-fused": Job("stock, GDN fusions", f"{_UNPACKED} {STOCK_EXPERTS} {_MEGATRONS_FUSIONS}", is_peer=True),
     "long": Job("ours, 524,288 packed tokens", f"{SLICE} {_SERIAL}", warm_up=1, steps=1),
 }
 

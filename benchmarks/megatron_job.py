@@ -94,14 +94,14 @@ def run(job: Job, folder: Path, wait_for_turn: Callable[[], object]) -> tuple[li
     records, flags = read_metrics(folder / "metrics"), plan.flags
     tokens = flags["seq-length"] * flags.get("global-batch-size", flags["micro-batch-size"])
     timed = records[job.warm_up : job.warm_up + job.steps]
-    planned = estimate(stages_of(plan.describe(1), plan.selection.patches))
     extras = {
         "GFLOP/token": statistics.median(r.get("mfu", 0) * 989e3 / r["tokens_per_second"] for r in timed),
         "optimizer, ms": statistics.median(clock.optimizer_ms),
         "records": records,
-        "planned device GiB": planned.device_gib,
-        "planned host GiB": planned.host_gib,
         "kernels": dict(clock.kernel_ms.most_common()),
         "output": (folder / "output").read_text().splitlines(),
     }
+    if not job.is_peer:
+        planned = estimate(stages_of(plan.describe(1), plan.selection.patches))
+        extras |= {"planned device GiB": planned.device_gib, "planned host GiB": planned.host_gib}
     return clock.ends, tokens, extras
