@@ -12,6 +12,7 @@ from yunmo_patches.checks.muon_flags import COEFFICIENTS
 if TYPE_CHECKING:
     from megatron.core.optimizer import MegatronOptimizer, OptimizerConfig
     from megatron.core.transformer import MegatronModule
+    from torch import Tensor
 
 changes = Changes()
 _MUON, _CLIP = "muon", "qk_clip"
@@ -65,6 +66,22 @@ def choose_muonclip(arguments: dict[str, Any], settings: Settings) -> None:
 
     arguments["config"].optimizer = "muonclip"
     mark_adamw_weights(arguments["model_chunks"])
+
+
+@changes.wrap("megatron.core.optimizer.clip_grads:clip_grad_by_total_norm_fp32", proof=False)
+def clip_gradients_in_step(
+    original: Callable[..., None],
+    settings: Settings,
+    parameters: list[Tensor],
+    max_norm: float,
+    total_norm: Tensor | float,
+    use_decoupled_grad: bool = False,
+) -> None:
+    """Saves a pass over the matrices' gradients, which therefore stay unclipped in memory."""
+    from yunmo_patches.mcore.optimizer.muon import clip_in_step
+
+    if use_decoupled_grad or not clip_in_step(parameters, max_norm, total_norm):
+        original(parameters, max_norm, total_norm, use_decoupled_grad)
 
 
 @changes.before(f"{ATTENTION}.__init__", "submodules", "config", "attn_mask_type", proof=False, name=_CLIP)

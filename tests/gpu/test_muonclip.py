@@ -4,9 +4,12 @@ import pytest
 import torch
 
 from tests.compare import assert_close
+from tests.gpu.test_restart import DETERMINISTIC
+from tests.gpu.test_training import BATCH, DENSE
 from tests.optim.cases import check_whole_matrices
 from tests.optim.models import build
 from tests.optim.test_any_trainer import check_the_trainer
+from tests.patches.test_muon import check_clipping
 from yunmo_megatron.optim import chain, muonclip_for_model
 from yunmo_megatron.optim.operations import run_chain
 
@@ -36,6 +39,11 @@ def test_bf16_weights_take_the_step_and_the_clip_of_fp32_on_a_cpu(kind):
 
 def test_whole_matrices_take_the_formulas_step_in_batches():
     check_whole_matrices("cuda")
+
+
+def test_the_kernels_clip_gradients_as_megatron_does(start, tmp_path):
+    command = f"{DENSE} {BATCH} --load {start(f'{DENSE} --patch cpu')} --bf16 --deterministic-mode --lr 0"
+    check_clipping(command, tmp_path, gpu=True, environment=DETERMINISTIC)
 
 
 @pytest.mark.parametrize(

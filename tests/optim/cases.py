@@ -59,7 +59,10 @@ def check_sharded(device="cpu"):
 
 
 def check_whole_matrices(device="cpu"):
-    """Two steps on fused, stacked, tall and wide weights that share batches, and on one that fits no batch."""
+    """Two steps on fused, stacked, tall and wide weights that share batches, and on one that fits no batch.
+
+    The first step scales the gradients, as it does for Megatron's clipping.
+    """
     weights = [((48, 72), [8, 16]), ((72, 16), None), ((2, 32, 72), [1, 1]), ((16, 16), None), ((20, 12), None)]
     for dtype, nesterov, tolerance in (
         (torch.float32, False, 1e-4),
@@ -75,11 +78,13 @@ def check_whole_matrices(device="cpu"):
         optimizer.layouts, optimizer.bucket_elements = layouts, 3 * 16 * 72
         first = [param.detach().to("cpu", torch.float64) for param in layouts]
         expected, momenta = [own.clone() for own in first], [torch.zeros_like(own) for own in first]
-        for _ in range(2):
+        optimizer._gradient_scale = torch.tensor(3.0, device=device)
+        for scale in (3, 1):
             for param, (shape, sections), weight, momentum in zip(layouts, weights, expected, momenta, strict=True):
                 param.grad = torch.randn(shape).to(param)
-                momentum.mul_(0.5).add_(param.grad.cpu())
-                source = (param.grad.cpu() + 0.5 * momentum if nesterov else momentum).view(-1, *shape[-2:])
+                gradient = scale * param.grad.double().cpu()
+                momentum.mul_(0.5).add_(gradient)
+                source = (gradient + 0.5 * momentum if nesterov else momentum).view(-1, *shape[-2:])
                 weight.mul_(1 - 1e-3).sub_(
                     1e-2 * torch.stack([expected_update(own, sections) for own in source]).view(shape)
                 )

@@ -5,6 +5,7 @@ import tempfile
 
 import pytest
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from tests import oracles
 from tests.compare import assert_close
@@ -72,6 +73,30 @@ def test_per_head_orthogonalizes_each_head(start, model, world, flags):
         update = (before[key].double() * (1 - LR * DECAY) - after[key].double()) / LR
         heads, gradients = (own.reshape(-1, height, own.shape[-1]) for own in (update, momenta[key]))
         assert_close({key: heads}, {key: torch.stack([oracles.muon_update(own) for own in gradients])}, 1e-4)
+
+
+def report_scaling():
+    def report(optimizer, *_):
+        if getattr(optimizer, "_gradient_scale", None) is not None:
+            print("the step scales", flush=True)
+
+    register_optimizer_step_pre_hook(report)
+
+
+def check_clipping(command, folder, world=1, tolerance=1e-5, **options):
+    """Against Megatron's own pass over the gradients. Each step is clipped, each by another factor."""
+    command += " --patch muonclip --finetune --train-iters 3 --clip-grad 0.05 --muon-nesterov"
+    options["prepare"] = report_scaling
+    run = train(f"{command} --save {folder}/ours", world, **options)
+    stock = train(f"{command} --save {folder}/stock --no-patch muonclip.clip_gradients_in_step", world, **options)
+    assert len({record["grad_norm"] for record in run.records if record["grad_norm"] > 0.1}) == 3
+    run.assert_losses_match(stock, tolerance)
+    assert_close(*(tensors(folder / side, "optimizer.state.momentum_buffer.") for side in ("ours", "stock")), tolerance)
+    assert "the step scales" in run.log and "the step scales" not in stock.log
+
+
+def test_gradients_are_clipped_as_megatron_clips_them(start, tmp_path):
+    check_clipping(f"{EXPERTS} {SMALL} --load {start(EXPERTS)} {EP} 2 --use-distributed-optimizer", tmp_path, 2)
 
 
 def test_tied_weights_stay_equal_across_pipeline_stages(start):

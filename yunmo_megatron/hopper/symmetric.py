@@ -4,7 +4,7 @@ Only half of each result is computed, in blocks of 128 x 128, and each block is 
 is two blocks of one row. Programs take jobs in order from a counter, and a job starts once its own matrix has finished
 the earlier products. So no product waits for the last jobs of the one before, as separate launches would.
 
-One warp takes jobs and loads their operands, eight multiply, and two store the previous job's result.
+One warp takes jobs and loads their operands, two warpgroups multiply, and two warps store the previous job's result.
 """
 
 import functools
@@ -35,8 +35,8 @@ _TICKETS = gl.constexpr(4)
 """How many jobs the loading warp may be ahead of the storing warps."""
 _BAND = 8
 """Rows of blocks that are visited together, so that neighbouring programs share operands in L2."""
-_SUMS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [8, 1], [16, 256, 16]))
-_STRIP = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [8, 1], [16, 64, 16]))
+_SUMS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 256, 16]))
+_STRIP = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
 _QUARTER = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [2, 1], [16, 8]))
 """The layout in which the storing warps hold a quarter of a block. It transposes as it is stored."""
 
@@ -59,7 +59,7 @@ def symmetric_chain(x: Tensor, slots: Tensor, products: tuple[Sequence[float], .
             _symmetric_chain, device, (min(jobs, _multiprocessors(device)), 1, 1),
             _strips(x.data_ptr(), batch, size, length), _strips(slots.data_ptr(), slots.shape[0] * batch, size, size),
             table, pairs, counters, jobs, batch, pair_count, size, length if products[0][1] < 0 else size,
-            num_warps=8, maxnreg=168,
+            num_warps=4, maxnreg=168,
         )  # fmt: skip
 
 
@@ -164,13 +164,18 @@ def _symmetric_chain(
         gl.allocate_shared_memory(gl.int32, [_TICKETS, 1], gl.SwizzledSharedLayout(1, 1, 1, [0])),
         barriers(_TICKETS, 1), barriers(_TICKETS, 1), buffers(slots, _STAGES),
         gl.allocate_shared_memory(slots.dtype, [_STAGES, 2, _BLOCK, _DEPTH], slots.layout),
-        barriers(_STAGES, 1), barriers(_STAGES, 1), buffers(slots, 4), barriers(1, 1), barriers(1, 1),
+        barriers(_STAGES, 1), barriers(_STAGES, 2), buffers(slots, 4), barriers(1, 1), barriers(1, 2),
     )  # fmt: skip
     fence_async_shared()
     gl.warp_specialize(
-        [(_multiply, (work, shared)), (_store, (work, shared, slots)), (_load, (work, shared, x, slots))],
-        [2, 1],
-        [120, 120],
+        [
+            (_multiply, (work, shared, gl.constexpr(0))),
+            (_multiply, (work, shared, gl.constexpr(64))),
+            (_store, (work, shared, slots)),
+            (_load, (work, shared, x, slots)),
+        ],
+        [4, 2, 1],
+        [192, 120, 120],
     )
 
 
@@ -269,17 +274,17 @@ def _load_stage(
 
 
 @gluon.jit
-def _multiply(work: _Work, shared: _Shared) -> None:
-    """The eight warps that multiply. They add the addend before they round, since the two nearly cancel."""
+def _multiply(work: _Work, shared: _Shared, FIRST: gl.constexpr) -> None:
+    """The warpgroup for 64 rows from `FIRST` on. It adds the addend before it rounds, since the two nearly cancel."""
     turn, use = 0, 0
     job = _await_ticket(shared, turn)
     while job < work.jobs:
         product = _product(work, job)
         alpha, beta = gl.load(product + 3), gl.load(product + 4)
-        sums = gl.zeros((_BLOCK, 2 * _BLOCK), gl.float32, _SUMS)
+        sums = gl.zeros((64, 2 * _BLOCK), gl.float32, _SUMS)
         for start in range(0, _depth(work, job), _DEPTH):
             await_use(shared.loaded, use)
-            left = shared.left.index(use % _STAGES).reshape((_BLOCK, _DEPTH))
+            left = shared.left.index(use % _STAGES).reshape((_BLOCK, _DEPTH)).slice(FIRST, 64)
             right = shared.right.index(use % _STAGES).reshape((2 * _BLOCK, _DEPTH)).permute((1, 0))
             sums = warpgroup_mma_wait(1, deps=[warpgroup_mma(left, right, sums, use_acc=start > 0, is_async=True)])
             sync_warps()
@@ -292,7 +297,7 @@ def _multiply(work: _Work, shared: _Shared) -> None:
         results = _halves(first) + _halves(second)
         await_use(shared.prepared, turn)
         for index in gl.static_range(4):
-            strip = shared.strips.index(index).reshape((_BLOCK, _DEPTH))
+            strip = shared.strips.index(index).reshape((_BLOCK, _DEPTH)).slice(FIRST, 64)
             result = gl.convert_layout(results[index], _STRIP, assert_trivial=True) * alpha
             if beta != 0:
                 result += strip.load(_STRIP).to(gl.float32) * beta
@@ -308,7 +313,7 @@ def _multiply(work: _Work, shared: _Shared) -> None:
 
 @gluon.jit
 def _halves(tile: gl.tensor) -> gl.tuple:
-    return tile.reshape(_BLOCK, 2, tile.shape[1] // 2).permute(0, 2, 1).split()
+    return tile.reshape(64, 2, tile.shape[1] // 2).permute(0, 2, 1).split()
 
 
 @gluon.jit

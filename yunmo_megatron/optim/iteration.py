@@ -7,6 +7,7 @@ adds the aI terms outside the products.
 """
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 import torch.distributed as dist
@@ -37,7 +38,7 @@ def newton_schulz(matrix: Tensor, steps: int = 5, *, coefficients: str = "keller
     batch = matrix.reshape(-1, *matrix.shape[-2:])
     norms, tall = frobenius_norm(batch, (1, 2)), batch.shape[1] > batch.shape[2]
     x = divide_by_norms(batch.mT if tall else batch, norms)
-    with torch.autocast(x.device.type, enabled=False):
+    with _without_autocast(x.device.type):
         multiplier, x = _all_but_the_last_product(x, quintics, None)
         left, right = (x.mT, multiplier) if tall else (multiplier, x)
         widens = x.is_cuda and matrix.dtype == torch.float32  # the product then writes the result itself
@@ -50,8 +51,13 @@ def iterate(x: Tensor, quintics: Sequence[Quintic], group: dist.ProcessGroup | N
 
     With `group`, each rank holds some of the columns; one all-reduce of the Gram matrix serves each round.
     """
-    with torch.autocast(x.device.type, enabled=False):
+    with _without_autocast(x.device.type):
         return torch.bmm(*_all_but_the_last_product(x, quintics, group))
+
+
+def _without_autocast(device: str) -> AbstractContextManager[object]:
+    """Asks first, since for small matrices the GPU would wait while autocast's context is entered."""
+    return torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext()
 
 
 def _all_but_the_last_product(

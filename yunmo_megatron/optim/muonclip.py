@@ -92,6 +92,9 @@ class MuonClip(torch.optim.Optimizer):
         replicas: The ranks that hold the same plain tensors and gradients, as under DDP. They then share the work.
     """
 
+    _gradient_scale: Tensor | None = None
+    """One fp32 number by which the next step multiplies all gradients. Muon's kernels do so as they read them."""
+
     def __init__(
         self,
         params: Iterable[Tensor] | Iterable[dict[str, Any]],
@@ -173,6 +176,7 @@ class MuonClip(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        scale, self._gradient_scale = self._gradient_scale, None
         batches: dict[tuple[Any, ...], list[tuple[Tensor, Part | Piece, dict[str, Any]]]] = {}
         for group in self.param_groups:
             with_gradients = [param for param in group["params"] if param.grad is not None]
@@ -182,22 +186,26 @@ class MuonClip(torch.optim.Optimizer):
                 if "compensation" not in self.state[param]:
                     self.state[param]["compensation"] = torch.zeros_like(param)
             others = [param for param in with_gradients if not self.takes_muon(param, group)]
+            _scale_gradients(others, scale)
             adamw_step(others, [self.state[param] for param in others], group)
             matrices = [param for param in with_gradients if self.takes_muon(param, group)]
-            whole = WholeMatrices(group, self.bucket_elements)
+            whole, rest = WholeMatrices(group, self.bucket_elements, scale), list[Tensor]()
             for param in matrices:
                 momentum, layout = local(self.momentum_of(param)), self.layout_of(param)
                 compensation = self.state[param].get("compensation")
                 tensors = Tensors(
                     local(param), local_gradient(param), momentum, None if compensation is None else local(compensation)
                 )
-                if (layout.group is None or layout.group.size() == 1) and whole.add(tensors, layout.parts):
-                    continue
-                torch.add(tensors.gradient, momentum, alpha=group["momentum"], out=momentum)
+                if not ((layout.group is None or layout.group.size() == 1) and whole.add(tensors, layout.parts)):
+                    rest.append(param)
+            whole.finish()
+            _scale_gradients(rest, scale)
+            for param in rest:
+                momentum, layout = local(self.momentum_of(param)), self.layout_of(param)
+                torch.add(local_gradient(param), momentum, alpha=group["momentum"], out=momentum)
                 iteration = group["newton_schulz_coefficients"], group["newton_schulz_steps"]
                 batch = batches.setdefault((layout.group, param.device, param.dtype, *iteration), [])
                 batch += [(param, part, group) for part in layout.parts]
-            whole.finish()
             torch.autograd.graph.increment_version(matrices)  # autograd cannot see a kernel's writes
         for (process_group, *_, coefficients, steps), batch in batches.items():
             if batch:
@@ -287,6 +295,11 @@ class MuonClip(torch.optim.Optimizer):
             if group["is_qk"] and group["qk_clip_enabled"]:
                 for param in group["params"]:
                     local(param).mul_(clip_factors(largest, group["qk_clip_tau"]).sqrt().to(param.device))
+
+
+def _scale_gradients(params: Sequence[Tensor], scale: Tensor | None) -> None:
+    if params and scale is not None:
+        torch._foreach_mul_([local(param.grad) for param in params if param.grad is not None], scale)
 
 
 def takes_muon(param: Tensor, group: dict[str, Any]) -> bool:

@@ -32,8 +32,8 @@ class Tensors(NamedTuple):
 class WholeMatrices:
     """Collects the matrices of one parameter `group`, and updates a batch as soon as it has `bucket_elements`."""
 
-    def __init__(self, group: dict[str, Any], bucket_elements: int) -> None:
-        self._group, self._bucket_elements = group, bucket_elements
+    def __init__(self, group: dict[str, Any], bucket_elements: int, gradient_scale: Tensor | None = None) -> None:
+        self._group, self._bucket_elements, self._gradient_scale = group, bucket_elements, gradient_scale
         self._batches: dict[tuple[int, int, torch.dtype, torch.device], list[tuple[int, ...]]] = {}
 
     def add(self, tensors: Tensors, parts: Sequence[Part | Piece]) -> bool:
@@ -72,9 +72,10 @@ class WholeMatrices:
         table = upload(torch.tensor(batch, device="cpu"), device)
         group, like = self._group, torch.empty(0, dtype=dtype, device=device)
         x, lr = like.new_empty(len(batch), short, long, dtype=working_dtype(like)), float(group["lr"])
+        mixing = self._gradient_scale, group["momentum"], group["nesterov"]
         with torch.cuda.device_of(x):
-            norms = kernels.add_gradients(table, like, x.shape, group["momentum"], group["nesterov"])
-            kernels.normalize(table, like, x, reciprocal(norms), group["momentum"], group["nesterov"])
+            norms = kernels.add_gradients(table, like, x.shape, *mixing)
+            kernels.normalize(table, like, x, reciprocal(norms), *mixing)
             x = iterate(x, schedule(group["newton_schulz_coefficients"], group["newton_schulz_steps"]))
             size = group["rms_scale_factor"] * math.sqrt(long)
             kernels.update(table, like, x, -lr * size, 1 - lr * group["weight_decay"])

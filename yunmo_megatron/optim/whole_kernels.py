@@ -3,6 +3,7 @@
 `table` is int64 `[batch, 8]`. A row has the addresses of a weight, its gradient, its momentum and its compensation;
 then the matrix's rows in those, as `Part.runs` gives them; and whether the matrix is tall. `like` has their dtype.
 `x` holds the matrices as `[batch, short side, long side]`, and both sides are multiples of 8.
+`scale` is None, or one number by which the gradients are multiplied as they are read.
 """
 
 from collections.abc import Sequence
@@ -16,16 +17,20 @@ _TILE = tl.constexpr(64)
 _WEIGHT, _GRADIENT, _MOMENTUM, _COMPENSATION = map(tl.constexpr, range(4))
 
 
-def add_gradients(table: Tensor, like: Tensor, shape: Sequence[int], momentum: float, nesterov: bool) -> Tensor:
+def add_gradients(
+    table: Tensor, like: Tensor, shape: Sequence[int], scale: Tensor | None, momentum: float, nesterov: bool
+) -> Tensor:
     """Update the momenta, and return the norm of what each matrix will orthogonalize, `[batch]`."""
     squares = like.new_empty(_grid(shape)[::-1], dtype=torch.float32)
-    _add_gradients[_grid(shape)](table, like, squares, *_eighths(shape), float(momentum), nesterov)
+    _add_gradients[_grid(shape)](table, like, squares, scale, *_eighths(shape), float(momentum), nesterov)
     return squares.sum(1).sqrt_()
 
 
-def normalize(table: Tensor, like: Tensor, x: Tensor, factors: Tensor, momentum: float, nesterov: bool) -> None:
+def normalize(
+    table: Tensor, like: Tensor, x: Tensor, factors: Tensor, scale: Tensor | None, momentum: float, nesterov: bool
+) -> None:
     """Fill `x` with what is to be orthogonalized, each matrix times its entry of `factors`."""
-    _normalize[_grid(x.shape)](table, like, x, factors, *_eighths(x.shape), float(momentum), nesterov)
+    _normalize[_grid(x.shape)](table, like, x, factors, scale, *_eighths(x.shape), float(momentum), nesterov)
 
 
 def update(table: Tensor, like: Tensor, x: Tensor, factor: float, keep: float) -> None:
@@ -61,18 +66,26 @@ def _start(entry: tl.tensor, WHICH: tl.constexpr, like: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _gradient(entry: tl.tensor, like: tl.tensor, offsets: tl.tensor, inside: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    gradient = tl.load(_start(entry, _GRADIENT, like) + offsets, inside, 0.0).to(tl.float32)
+    if scale is not None:
+        gradient *= tl.load(scale)
+    return gradient
+
+
+@triton.jit
 def _in_x(x: tl.tensor, short: tl.tensor, long: tl.tensor, down: tl.tensor, across: tl.tensor) -> tl.tensor:
     return x + (tl.program_id(1).to(tl.int64) * short * 8 + down) * (long * 8) + across
 
 
 @triton.jit(do_not_specialize=["short", "long"])
 def _add_gradients(
-    table: tl.tensor, like: tl.tensor, squares: tl.tensor, short: tl.tensor, long: tl.tensor, momentum: tl.tensor,
-    NESTEROV: tl.constexpr,
+    table: tl.tensor, like: tl.tensor, squares: tl.tensor, scale: tl.tensor, short: tl.tensor, long: tl.tensor,
+    momentum: tl.tensor, NESTEROV: tl.constexpr,
 ) -> None:  # fmt: skip
     entry, _, _, offsets, inside = _tile(table, short, long)
     buffer = _start(entry, _MOMENTUM, like) + offsets
-    gradient = tl.load(_start(entry, _GRADIENT, like) + offsets, inside, 0.0).to(tl.float32)
+    gradient = _gradient(entry, like, offsets, inside, scale)
     stored = (gradient + momentum * tl.load(buffer, inside, 0.0).to(tl.float32)).to(like.dtype.element_ty)
     tl.store(buffer, stored, inside)
     value = gradient + momentum * stored.to(tl.float32) if NESTEROV else stored.to(tl.float32)
@@ -81,13 +94,13 @@ def _add_gradients(
 
 @triton.jit(do_not_specialize=["short", "long"])
 def _normalize(
-    table: tl.tensor, like: tl.tensor, x: tl.tensor, factors: tl.tensor, short: tl.tensor, long: tl.tensor,
-    momentum: tl.tensor, NESTEROV: tl.constexpr,
+    table: tl.tensor, like: tl.tensor, x: tl.tensor, factors: tl.tensor, scale: tl.tensor, short: tl.tensor,
+    long: tl.tensor, momentum: tl.tensor, NESTEROV: tl.constexpr,
 ) -> None:  # fmt: skip
     entry, rows, columns, offsets, inside = _tile(table, short, long)
     value = tl.load(_start(entry, _MOMENTUM, like) + offsets, inside).to(tl.float32)
     if NESTEROV:
-        value = tl.load(_start(entry, _GRADIENT, like) + offsets, inside).to(tl.float32) + momentum * value
+        value = _gradient(entry, like, offsets, inside, scale) + momentum * value
     value = (value * tl.load(factors + tl.program_id(1))).to(x.dtype.element_ty)
     if tl.load(entry + 7) != 0:
         tl.store(_in_x(x, short, long, columns, rows), value, inside)
