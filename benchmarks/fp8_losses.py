@@ -29,7 +29,7 @@ _SEEDED = {
     "bf16": "",
     "bf16 again": "",
     "tensorwise": RUNS["tensorwise"],
-    "tensorwise, gradients in E4M3": f"{RUNS['tensorwise']} --fp8-format e4m3",
+    "tensorwise, gradients in E5M2": f"{RUNS['tensorwise']} --fp8-format hybrid",
     "blockwise": RUNS["blockwise"],
 }
 """For each seed. Attention's atomic sums make two bf16 runs drift apart, which shows how much of a gap is chance."""

@@ -4,6 +4,7 @@ import re
 import statistics
 import tempfile
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.datasets import random_dataset
@@ -64,11 +65,20 @@ def fp8_jobs_of(name: str) -> list[Job]:
     jobs.append(Job("ours, FP8, output layer too", f"{ours} --fp8-output-proj", profile=True))
     if name == "dense-1b":
         jobs.append(Job("ours, FP8, MuonClip", f"{ours} --patch muonclip"))
+        jobs.append(Job("ours, FP8, gradients in E5M2", f"{ours} --fp8-format hybrid"))
         jobs.append(Job("ours, FP8, fast input gradients", f"{ours} --set fp8.fast_input_gradients=true"))
     return jobs + [Job("ours, FP8, blockwise", f"{ours} --fp8-recipe blockwise")] * (name != "llama-8b-slice")
 
 
+def muonclip_jobs_of(name: str) -> list[Job]:
+    """More steps, for a small difference. Adam soon changes the activations, and so the power that a step draws."""
+    jobs = {job.name: job for job in jobs_of(name)}
+    frozen = Job("ours, learning rate 0", f"{MODELS[name]} --lr 0")
+    return [replace(job, steps=12, profile=False) for job in (jobs["ours"], jobs["ours, MuonClip"], frozen)]
+
+
 JOBS = {name: jobs_of(name) for name in MODELS} | {f"{name}-fp8": fp8_jobs_of(name) for name in MODELS}
+JOBS |= {f"{name}-muonclip": muonclip_jobs_of(name) for name in ("dense-1b", "kimi-linear-slice")}
 _KINDS = {
     "max logits": "_max_logits",
     "attention": "sdpa|fmha|flash|cudnn|^_(attention_forward|attention_backward|prepare_rows|store_dq)$",

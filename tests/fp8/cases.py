@@ -134,16 +134,20 @@ def operation(name, scale=1):
     return experts, [torch.randn(total, hidden), torch.rand(total), *_weights(*shapes * len(counts))]
 
 
+def quantizer_of(recipe):
+    return fp8.Quantizer("tensorwise", "e5m2") if recipe == "hybrid" else fp8.Quantizer(recipe)
+
+
 def check_operation(name, recipe, tolerance, device="cpu", dtype=torch.float32, scale=1):
     """Outputs and gradients. A last bit's difference before a rounding can change an FP8 value by a whole step."""
     function, inputs = operation(name, scale)
     inputs = [x.to(dtype) for x in inputs]
-    expected = with_gradients(lambda *tensors: function(fp8.Quantizer(recipe), *tensors), *inputs)
+    expected = with_gradients(lambda *tensors: function(quantizer_of(recipe), *tensors), *inputs)
     kernels = ("quantize", "inverse_rms", "norm_gradients", "grouped_product", "add_grouped_products")
     kernels += ("sum_rows",)
     interpreted = mock.patch.multiple(reference, **{kernel: getattr(gpu, kernel) for kernel in kernels})
     with interpreted if device == "cpu" else contextlib.nullcontext():
         actual = with_gradients(
-            lambda *tensors: function(fp8.Quantizer(recipe), *tensors), *(x.to(device) for x in inputs)
+            lambda *tensors: function(quantizer_of(recipe), *tensors), *(x.to(device) for x in inputs)
         )
     assert_close(actual, expected, tolerance)

@@ -10,7 +10,6 @@ from torch._subclasses import FakeTensorMode
 
 from tests.fp8 import cases
 from tests.kernels.compiling import main
-from yunmo_megatron import fp8
 from yunmo_megatron.fp8 import gpu, reference
 
 
@@ -36,7 +35,8 @@ def launch():
         for recipe in cases.RECIPES:
             for name in ("linear", "block", "experts", *["routed"] * (recipe == "tensorwise")):
                 function, inputs = cases.operation(name, scale=16)
-                outs = function(fp8.Quantizer(recipe), *(x.bfloat16().requires_grad_() for x in inputs))
+                quantizer = cases.quantizer_of("hybrid" if (recipe, name) == ("tensorwise", "experts") else recipe)
+                outs = function(quantizer, *(x.bfloat16().requires_grad_() for x in inputs))
                 sum(out.sum() for out in (outs if isinstance(outs, tuple) else [outs])).backward()
 
 

@@ -26,12 +26,12 @@ def rounded(x, name, block=None):
 
 
 class Linear(torch.autograd.Function):
-    """`x @ weight.T`, for matrices."""
+    """`x @ weight.T`, for matrices. The recipe "hybrid" is "tensorwise" with gradients in E5M2."""
 
     @staticmethod
     def forward(ctx, x, weight, recipe):
         ctx.vector, square = ((1, 128), (128, 128)) if recipe == "blockwise" else (None, None)
-        ctx.x, ctx.weight, ctx.gradients = x, rounded(weight, "e4m3", square), "e4m3" if square else "e5m2"
+        ctx.x, ctx.weight, ctx.gradients = x, rounded(weight, "e4m3", square), "e5m2" if recipe == "hybrid" else "e4m3"
         return rounded(x, "e4m3", ctx.vector) @ ctx.weight.T
 
     @staticmethod

@@ -67,7 +67,7 @@ def test_what_cublaslt_is_told_describes_the_weights_gradient():
         memory = memory.view(dtype[attribute("MatrixLayout", layout, 0, ctypes.c_int())])
         return memory.float().as_strided((rows, columns), (1, stride))
 
-    quantizer, rows, total = fp8.Quantizer(), Rows.equal(1, 500, "cpu"), torch.zeros(128, 256)
+    quantizer, rows, total = fp8.Quantizer(gradients="e5m2"), Rows.equal(1, 500, "cpu"), torch.zeros(128, 256)
     dout, x = (
         quantizer.quantize(Matrices([torch.randn(500, width)]), rows, total, "input", form).transposed
         for width, form in ((128, quantizer.gradient_format), (256, quantizer.format))

@@ -44,12 +44,12 @@ def test_non_finite_values_survive():
     cases.check_non_finite_values_survive(reference)
 
 
-@recipes
+@pytest.mark.parametrize("recipe", [*cases.RECIPES, "hybrid"])
 @pytest.mark.parametrize("shape", [(150, 200, 136), (256, 128, 256), (1, 3, 5)])
 def test_a_linear_layer_and_its_gradients(recipe, shape):
     tokens, inner, outer = shape
     inputs = torch.randn(tokens, inner) * torch.randn(tokens, 1).mul(3).exp(), torch.randn(outer, inner)
-    actual = with_gradients(lambda x, weight: fp8.linear(x, weight, fp8.Quantizer(recipe)), *inputs)
+    actual = with_gradients(lambda x, weight: fp8.linear(x, weight, cases.quantizer_of(recipe)), *inputs)
     assert_close(actual, with_gradients(lambda x, w: oracle.Linear.apply(x, w, recipe), *doubled(inputs)), 1e-6)
     assert 0.005 < relative_error(actual[0], F.linear(*inputs)) < 0.08
 
@@ -90,6 +90,7 @@ def test_the_output_layer(recipe, chunk_tokens, monkeypatch):
     rounded = F.cross_entropy(oracle.Linear.apply(x, weight, recipe), labels, reduction="none")
     assert_close(actual[0], rounded, 1e-4)
     assert_close(actual[1:], exact[1:], 0.06)
+    assert (products.gradient_format.dtype == torch.float8_e5m2) == (recipe == "tensorwise")
 
 
 @recipes

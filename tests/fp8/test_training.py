@@ -113,11 +113,12 @@ class ByDefinition:
         torch.nn.modules.module.register_module_module_registration_hook(attach)
 
 
-@pytest.mark.parametrize(("model", "recipe"), [(DENSE, "tensorwise"), (MOE, "blockwise")])
+@pytest.mark.parametrize(("model", "recipe"), [(DENSE, "tensorwise"), (DENSE, "hybrid"), (MOE, "blockwise")])
 def test_gradients_are_those_of_the_definition(start, model, recipe):
     short = f"{model} --seq-length 16 --micro-batch-size 1 --global-batch-size 2"  # so that no rounding flips
     expected = gradients(short, start(model), prepare=ByDefinition(recipe))[1]
-    actual = gradients(f"{short} --patch fp8 --set fp8.recipe={recipe}", start(model))[1]
+    option = "format" if recipe == "hybrid" else "recipe"
+    actual = gradients(f"{short} --patch fp8 --set fp8.{option}={recipe}", start(model))[1]
     assert_close(actual, expected, 1e-4)
 
 

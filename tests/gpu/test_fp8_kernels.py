@@ -93,7 +93,7 @@ def test_cublaslt_adds_a_weights_gradient_in_place(gradients):
     assert_close(buffer, expected, 1e-3)
 
 
-@recipes
+@pytest.mark.parametrize("recipe", [*cases.RECIPES, "hybrid"])
 @pytest.mark.parametrize(
     "name",
     [

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from torch import Tensor
 
+from yunmo_megatron.fp8 import operands
 from yunmo_megatron.fp8.projection import add_weight_gradient
 from yunmo_megatron.fp8.quantizer import Quantizer, operations_for
 from yunmo_megatron.fp8.rows import Rows
@@ -22,7 +23,7 @@ class Fp8OutputProducts:
 
     def __init__(self, quantizer: Quantizer) -> None:
         self.quantizer = quantizer
-        wide = Quantizer(quantizer.recipe).gradient_format
+        wide = operands.E5M2 if quantizer.recipe == "tensorwise" else operands.E4M3
         self.gradient_format = replace(wide, step=1)
 
     def logits(self, hidden: Tensor, weight: Tensor) -> Tensor:

@@ -56,8 +56,8 @@ class Quantizer:
     Args:
         recipe: "tensorwise" gives each tensor one scale. "blockwise" is DeepSeek-V3's (arXiv:2412.19437): a scale for
             each 128 x 128 of a weight, and for each 128 entries of anything else, along the dimension that is summed.
-        gradients: The format of gradients; weights and activations are always E4M3. By default that is E5M2 with a
-            scale a tensor, and E4M3 with block scales, which allow no other.
+        gradients: The format of gradients; weights and activations are always E4M3. E5M2 has more range and a bit
+            less precision, and needs a scale a tensor.
         fast_input_gradients: Whether tensor cores keep the whole sum for an input's gradient, as in the forward pass.
         add_in_product: Whether a weight's gradient is added to its buffer by the product itself, through cuBLASLt.
             It applies on a GPU, with a scale a tensor, to weights whose sizes are multiples of 128.
@@ -66,19 +66,19 @@ class Quantizer:
     def __init__(
         self,
         recipe: Recipe = "tensorwise",
-        gradients: Literal["e4m3", "e5m2"] | None = None,
+        gradients: Literal["e4m3", "e5m2"] = "e4m3",
         *,
         fast_input_gradients: bool = False,
         add_in_product: bool = False,
     ) -> None:
         if recipe not in ("tensorwise", "blockwise"):
             raise ValueError(f"recipe must be 'tensorwise' or 'blockwise', got {recipe!r}")
-        allowed = ("e4m3",) if recipe == "blockwise" else ("e5m2", "e4m3")
-        if gradients not in (None, *allowed):
+        allowed = ("e4m3",) if recipe == "blockwise" else ("e4m3", "e5m2")
+        if gradients not in allowed:
             raise ValueError(f"{recipe} gradients must be {' or '.join(allowed)}, got {gradients!r}")
         self.recipe, self.fast_input_gradients, self.add_in_product = recipe, fast_input_gradients, add_in_product
         self.format = operands.E4M3
-        self.gradient_format = operands.E5M2 if (gradients or allowed[0]) == "e5m2" else operands.E4M3
+        self.gradient_format = operands.E5M2 if gradients == "e5m2" else operands.E4M3
         self._weights: dict[Hashable, _Cached] | None = None
         self._guesses: dict[Hashable, Tensor] = {}
         self._tallies: dict[torch.device, Tensor] = {}

@@ -31,7 +31,7 @@ def quantizer_of(settings: Settings) -> fp8.Quantizer:
             raise ConfigError(f"Patch 'fp8' cannot run its recipe {recipe} here: {reason}. {remedy}.")
         quantizer = settings.state["quantizer"] = fp8.Quantizer(
             recipe,
-            None if options["format"] == "auto" else "e5m2" if options["format"] == "hybrid" else "e4m3",
+            "e5m2" if options["format"] == "hybrid" else "e4m3",
             fast_input_gradients=options["fast_input_gradients"],
             add_in_product=options["add_in_product"],
         )
