@@ -65,16 +65,19 @@ def fp8_jobs_of(name: str) -> list[Job]:
     jobs.append(Job("ours, FP8, output layer too", f"{ours} --fp8-output-proj", profile=True))
     if name == "dense-1b":
         jobs.append(Job("ours, FP8, MuonClip", f"{ours} --patch muonclip"))
-        jobs.append(Job("ours, FP8, gradients in E5M2", f"{ours} --fp8-format hybrid"))
+        jobs.append(Job("ours, FP8, gradients in E4M3", f"{ours} --fp8-format e4m3"))
         jobs.append(Job("ours, FP8, fast input gradients", f"{ours} --set fp8.fast_input_gradients=true"))
     return jobs + [Job("ours, FP8, blockwise", f"{ours} --fp8-recipe blockwise")] * (name != "llama-8b-slice")
 
 
 def muonclip_jobs_of(name: str) -> list[Job]:
-    """More steps, for a small difference. Adam soon changes the activations, and so the power that a step draws."""
-    jobs = {job.name: job for job in jobs_of(name)}
-    frozen = Job("ours, learning rate 0", f"{MODELS[name]} --lr 0")
-    return [replace(job, steps=12, profile=False) for job in (jobs["ours"], jobs["ours, MuonClip"], frozen)]
+    """Both optimizers at a learning rate of 0, and then training, with more steps since the difference is small.
+
+    The power that a step draws, and so its speed, depends on the activations. Adam changes those sooner than MuonClip.
+    """
+    jobs = {job.name: replace(job, steps=12, profile=False) for job in jobs_of(name)}
+    pair = [jobs["ours"], jobs["ours, MuonClip"]]
+    return [replace(job, name=f"{job.name}, same weights", arguments=f"{job.arguments} --lr 0") for job in pair] + pair
 
 
 JOBS = {name: jobs_of(name) for name in MODELS} | {f"{name}-fp8": fp8_jobs_of(name) for name in MODELS}

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Collection, Iterator
+from typing import TYPE_CHECKING, Literal
 
 from yunmo_megatron import Options, Run
 
@@ -27,6 +27,17 @@ _OUTPUT_STRIP_TOKENS = 16_384
 def verify_recipe(recipe: str) -> None:
     if recipe not in ("tensorwise", "blockwise", "delayed"):
         raise ValueError(f"our layers have tensorwise and blockwise, and not {recipe!r}. Choose one; or, {_ON_TE}.")
+
+
+def _uses_muon(patches: Collection[str], run: Run | None) -> bool:
+    return "muonclip" in patches or (run is not None and "muon" in run.args.optimizer)
+
+
+def gradient_format(options: Options, patches: Collection[str], run: Run | None) -> Literal["e4m3", "e5m2"]:
+    """Muon enlarges a gradient's weak directions, and the rounding errors in them. So it gets E4M3's extra bit."""
+    if options["format"] == "auto":
+        return "e4m3" if options["recipe"] == "blockwise" or _uses_muon(patches, run) else "e5m2"
+    return "e5m2" if options["format"] == "hybrid" else "e4m3"
 
 
 def fp8_problems(run: Run, options: Options) -> Iterator[str]:
@@ -53,7 +64,9 @@ def fp8_problems(run: Run, options: Options) -> Iterator[str]:
 
 
 def fp8_notes(run: Run, options: Options) -> Iterator[str]:
-    """For the start-up table: the flags that are accepted, and not followed to the letter."""
+    """For the start-up table: the flags that are accepted, and not followed to the letter or not advisable."""
+    if options["format"] == "hybrid" and _uses_muon(run.patches, run):
+        yield "under Muon, --fp8-format e4m3 keeps the loss nearer to bf16's"
     if options["recipe"] == "delayed":
         yield "delayed runs as tensorwise, which takes one pass too and cannot overflow"
     if options["recipe"] == "blockwise" and options["fast_input_gradients"]:

@@ -25,9 +25,9 @@ patch = Patch(
             changes_maths=True,
         ),
         "format": Option(
-            "e4m3",
-            "Gradients in E4M3 like the rest, or in E5M2 (hybrid), which has more range and less precision",
-            choices=("e4m3", "hybrid"),
+            "auto",
+            "Gradients in E5M2 (hybrid) or in E4M3 like the rest; auto is e4m3 under Muon or with block scales",
+            choices=("auto", "hybrid", "e4m3"),
             flags=("fp8-format",),
             changes_maths=True,
         ),

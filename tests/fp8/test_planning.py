@@ -13,7 +13,7 @@ from yunmo_megatron.planning import plan as planning
 from yunmo_megatron.planning.footprint import estimate
 from yunmo_megatron.planning.plan import make_plan
 from yunmo_megatron.planning.stage import stages_of
-from yunmo_patches.checks.fp8 import fp8_notes
+from yunmo_patches.checks.fp8 import fp8_notes, gradient_format
 
 
 def planned(flags, world=None):
@@ -27,6 +27,23 @@ def with_te(monkeypatch, tmp_path):
     (tmp_path / "transformer_engine").mkdir()
     (tmp_path / "transformer_engine/__init__.py").touch()
     monkeypatch.syspath_prepend(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected", "advised"),
+    [
+        ("", "e5m2", False),
+        ("--fp8-format e4m3", "e4m3", False),
+        ("--fp8-recipe blockwise", "e4m3", False),
+        ("--patch muonclip", "e4m3", False),
+        ("--optimizer muon", "e4m3", False),
+        ("--patch muonclip --fp8-format hybrid", "e5m2", True),
+    ],
+)
+def test_the_gradients_format_follows_the_optimizer_unless_it_is_given(flags, expected, advised):
+    run = planned(f"--patch fp8 {flags}").describe()
+    assert gradient_format(run.patches["fp8"], run.patches, run) == expected
+    assert any("--fp8-format e4m3" in note for note in fp8_notes(run, run.patches["fp8"])) == advised
 
 
 def test_the_patch_takes_megatrons_flags_and_keeps_our_layers():

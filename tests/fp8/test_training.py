@@ -113,22 +113,25 @@ class ByDefinition:
         torch.nn.modules.module.register_module_module_registration_hook(attach)
 
 
-@pytest.mark.parametrize(("model", "recipe"), [(DENSE, "tensorwise"), (DENSE, "hybrid"), (MOE, "blockwise")])
-def test_gradients_are_those_of_the_definition(start, model, recipe):
+@pytest.mark.parametrize(
+    ("model", "recipe", "flags"),
+    [(DENSE, "hybrid", ""), (DENSE, "tensorwise", "--fp8-format e4m3"), (MOE, "blockwise", BLOCKS)],
+)
+def test_gradients_are_those_of_the_definition(start, model, recipe, flags):
     short = f"{model} --seq-length 16 --micro-batch-size 1 --global-batch-size 2"  # so that no rounding flips
     expected = gradients(short, start(model), prepare=ByDefinition(recipe))[1]
-    option = "format" if recipe == "hybrid" else "recipe"
-    actual = gradients(f"{short} --patch fp8 --set fp8.{option}={recipe}", start(model))[1]
+    actual = gradients(f"{short} --patch fp8 {flags}", start(model))[1]
     assert_close(actual, expected, 1e-4)
 
 
 def test_a_restart_and_recompute_change_no_bit_and_checkpoints_move(start, tmp_path):
     plain = f"{MOE} {SMALL} --bf16 --patch muonclip --train-iters 4"
-    in_fp8, folder = f"{plain} --fp8-format hybrid", tmp_path / "parts"
+    in_fp8, folder = f"{plain} --patch fp8", tmp_path / "parts"
     whole = train(f"{in_fp8} --no-patch activation-checkpointing --save {tmp_path / 'whole'}")
     parts = [train(f"{in_fp8} --save {folder} {stop}") for stop in ("--exit-interval 2", "")]
     assert parts[0].losses + parts[1].losses == whole.losses
     assert_close(tensors(folder), tensors(tmp_path / "whole"), 0)
+    assert "gradients in E4M3" in whole.output
     assert all(0 < record["fp8_underflow"] < 0.01 for record in whole.records)
     assert whole.records[0]["fp8_requantized"] > whole.records[-1]["fp8_requantized"]
     back = f"{plain} --load {folder} --ckpt-step 2"

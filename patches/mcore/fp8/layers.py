@@ -13,6 +13,7 @@ from yunmo_megatron import ConfigError, Settings, fp8
 from yunmo_megatron.fp8.norm import DeferringRMSNorm
 from yunmo_megatron.fp8.output_layer import Fp8OutputProducts
 from yunmo_megatron.fused.norm import BranchRMSNorm
+from yunmo_patches.checks.fp8 import gradient_format
 from yunmo_patches.mcore.fp8.linears import IN_FP8
 from yunmo_patches.mcore.norms import why_not_residual_in_norm
 
@@ -31,7 +32,7 @@ def quantizer_of(settings: Settings) -> fp8.Quantizer:
             raise ConfigError(f"Patch 'fp8' cannot run its recipe {recipe} here: {reason}. {remedy}.")
         quantizer = settings.state["quantizer"] = fp8.Quantizer(
             recipe,
-            "e5m2" if options["format"] == "hybrid" else "e4m3",
+            gradient_format(options, settings.patches, settings.run),
             fast_input_gradients=options["fast_input_gradients"],
             add_in_product=options["add_in_product"],
         )
