@@ -94,7 +94,7 @@ _KINDS = {
     "grouped FP8 products": "^(grouped_product|add_grouped_products)$",
     "the experts' weight gradients": "^_add_weight_gradients$",
     "other matrix products": "nvjet|gemm|Gemm|cutlass",
-    "KDA, convolution and gated norm": "^kda_|chunk_|causal_conv1d|l2norm|gated",
+    "KDA, convolution and gated norm": "^(kda|gdn)_|chunk_|causal_conv1d|l2norm|gated",
     "cross-entropy": "cross_entropy",
     "SwiGLU": "^_(weighted_)?(fwd|bwd)_kernel",
     "RMSNorm and rotary": "rms_norm|layer_norm|_rotate",
