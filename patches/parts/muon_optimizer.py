@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 changes = Changes()
-_MUON, _CLIP = "muon", "qk_clip"
+_MUON, _CLIP, _GRADIENTS = "muon", "qk_clip", "clip_gradients_in_step"
 changes.uses("megatron.core.optimizer.emerging_optimizers:EmergingOptimizerEntry", "config_to_kwargs", "init_state_fn")
 changes.uses("megatron.core.optimizer.distrib_optimizer:DistributedOptimizer._get_model_param_range_map")
 
@@ -68,8 +68,16 @@ def choose_muonclip(arguments: dict[str, Any], settings: Settings) -> None:
     mark_adamw_weights(arguments["model_chunks"])
 
 
-@changes.wrap("megatron.core.optimizer.clip_grads:clip_grad_by_total_norm_fp32", proof=False)
-def clip_gradients_in_step(
+@changes.wrap("megatron.core.optimizer.optimizer:ChainedOptimizer.step", proof=False, name=_GRADIENTS)
+def allow_deferred_clipping(original: Callable[..., Any], settings: Settings, self: MegatronOptimizer) -> Any:
+    from yunmo_patches.mcore.optimizer.gradient_clip import DeferredClip
+
+    with settings.store(DeferredClip).during_step(self):
+        return original(self)
+
+
+@changes.wrap("megatron.core.optimizer.clip_grads:clip_grad_by_total_norm_fp32", proof=False, name=_GRADIENTS)
+def defer_clipping(
     original: Callable[..., None],
     settings: Settings,
     parameters: list[Tensor],
@@ -78,9 +86,10 @@ def clip_gradients_in_step(
     use_decoupled_grad: bool = False,
 ) -> None:
     """Saves a pass over the matrices' gradients, which therefore stay unclipped in memory."""
-    from yunmo_patches.mcore.optimizer.muon import clip_in_step
+    from yunmo_patches.mcore.optimizer.gradient_clip import DeferredClip
 
-    if use_decoupled_grad or not clip_in_step(parameters, max_norm, total_norm):
+    plain = isinstance(parameters, list) and not use_decoupled_grad
+    if not (plain and settings.store(DeferredClip).take(parameters, max_norm, total_norm)):
         original(parameters, max_norm, total_norm, use_decoupled_grad)
 
 

@@ -16,7 +16,7 @@ from yunmo_megatron.fp8.rows import Rows
 from yunmo_megatron.fp8.sources import Matrices, Normalized, Swiglu, SwigluGradient
 
 pytestmark = pytest.mark.gpu
-recipes = pytest.mark.parametrize("recipe", cases.RECIPES)
+recipes = pytest.mark.parametrize("recipe", [*cases.RECIPES, "hybrid"])
 CUDA = torch.device("cuda", 0)
 
 
@@ -52,7 +52,7 @@ def test_each_source_with_more_tiles_than_the_card_runs_at_once(granularity):
 @recipes
 def test_products_of_the_same_operands(recipe):
     """Tensor cores that keep a whole sum hold about 14 bits of it, hence the tolerance."""
-    quantizer, counts = fp8.Quantizer(recipe), torch.tensor([0, 9000, 1, 0, 2500, 128, 0])
+    quantizer, counts = cases.quantizer_of(recipe), torch.tensor([0, 9000, 1, 0, 2500, 128, 0])
     rows, weights = Rows.counted(counts, 11_629, CUDA), [random(2 * 320, 1000) for _ in counts]
     x = quantizer.quantize(Matrices([random(11_629, 1000)]), rows, weights[0], "input", quantizer.format)
     douts = Matrices([random(11_629, 320), random(11_629, 320)])
@@ -93,7 +93,7 @@ def test_cublaslt_adds_a_weights_gradient_in_place(gradients):
     assert_close(buffer, expected, 1e-3)
 
 
-@pytest.mark.parametrize("recipe", [*cases.RECIPES, "hybrid"])
+@recipes
 @pytest.mark.parametrize(
     "name",
     [
@@ -109,7 +109,7 @@ def test_operations_and_their_gradients(name, recipe):
 @pytest.mark.parametrize("name", ["block", "experts"])
 def test_results_repeat_whatever_came_before_and_nan_comes_through(name, recipe):
     function, inputs = cases.operation(name, scale=2)
-    quantizer, (x, *others) = fp8.Quantizer(recipe), (tensor.to(CUDA, torch.bfloat16) for tensor in inputs)
+    quantizer, (x, *others) = cases.quantizer_of(recipe), (tensor.to(CUDA, torch.bfloat16) for tensor in inputs)
     leaves = [tensor.requires_grad_() for tensor in others]
 
     def run(x):
@@ -127,7 +127,7 @@ def test_results_repeat_whatever_came_before_and_nan_comes_through(name, recipe)
 @recipes
 def test_experts_repeat_under_a_collapsed_router_beside_another_process(recipe):
     """Kimi-Linear's widths. Most experts get all tokens or next to none, and the card interrupts the kernels."""
-    quantizer, counts = fp8.Quantizer(recipe), torch.tensor([0, 32_768, 1, 0, 20_000, 2, 4097, 129, 8539, 0])
+    quantizer, counts = cases.quantizer_of(recipe), torch.tensor([0, 32_768, 1, 0, 20_000, 2, 4097, 129, 8539, 0])
     x, dout, factors = random(65_536, 2304), random(65_536, 2304), torch.rand(65_536, device=CUDA)
     firsts, seconds = ([random(*shape) / 50 for _ in counts] for shape in ((2048, 2304), (2304, 1024)))
     leaves = [tensor.requires_grad_() for tensor in (x, factors, *firsts, *seconds)]

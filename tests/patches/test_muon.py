@@ -1,6 +1,8 @@
 """`muonclip`'s update inside Megatron, read from checkpoints and held against the formula in fp64."""
 
 import functools
+import itertools
+import math
 import tempfile
 
 import pytest
@@ -83,10 +85,36 @@ def report_scaling():
     register_optimizer_step_pre_hook(report)
 
 
+def as_a_script_that_clips():
+    """It clips by itself before step 1, has step 2 skipped, and switches clipping off for step 3."""
+    from megatron.training import training
+
+    report_scaling()
+    build, numbers = training.setup_model_and_optimizer, itertools.count(1)
+
+    def own_step(optimizer, step):
+        number = next(numbers)
+        for inner in optimizer.chained_optimizers:
+            if number == 1:
+                inner.prepare_grads()
+                inner.clip_grad_norm(0.1)
+            inner.config.grad_norm_skip_threshold = 1e-9 if number == 2 else math.inf
+            inner.config.clip_grad = 0.0 if number == 3 else 0.05
+        return step()
+
+    @functools.wraps(build)
+    def with_own_step(*args, **kwargs):
+        _, optimizer, _ = built = build(*args, **kwargs)
+        optimizer.step = functools.partial(own_step, optimizer, optimizer.step)
+        return built
+
+    training.setup_model_and_optimizer = with_own_step
+
+
 def check_clipping(command, folder, world=1, tolerance=1e-5, **options):
     """Against Megatron's own pass over the gradients. Each step is clipped, each by another factor."""
     command += " --patch muonclip --finetune --train-iters 3 --clip-grad 0.05 --muon-nesterov"
-    options["prepare"] = report_scaling
+    options.setdefault("prepare", report_scaling)
     run = train(f"{command} --save {folder}/ours", world, **options)
     stock = train(f"{command} --save {folder}/stock --no-patch muonclip.clip_gradients_in_step", world, **options)
     assert len({record["grad_norm"] for record in run.records if record["grad_norm"] > 0.1}) == 3
@@ -97,6 +125,29 @@ def check_clipping(command, folder, world=1, tolerance=1e-5, **options):
 
 def test_gradients_are_clipped_as_megatron_clips_them(start, tmp_path):
     check_clipping(f"{EXPERTS} {SMALL} --load {start(EXPERTS)} {EP} 2 --use-distributed-optimizer", tmp_path, 2)
+
+
+def test_a_scripts_own_clipping_and_a_skipped_step_leave_no_wrong_factor(start, tmp_path):
+    check_clipping(f"{GATED} {SMALL} --load {start(GATED)}", tmp_path, prepare=as_a_script_that_clips)
+
+
+def clipping_inside_megatrons_step():
+    from megatron.core.optimizer.optimizer import ChainedOptimizer
+
+    step = ChainedOptimizer.step
+
+    def own_step(self):
+        self.prepare_grads()
+        self.chained_optimizers[0].clip_grad_norm(0.1)
+        return step(self)
+
+    ChainedOptimizer.step = own_step
+
+
+def test_clipping_twice_inside_the_step_is_refused_and_the_advice_works():
+    command, advice = f"{GATED} {SMALL} --patch muonclip --train-iters 1", "--no-patch muonclip.clip_gradients_in_step"
+    assert advice in train(command, prepare=clipping_inside_megatrons_step, succeeds=False).output
+    assert train(f"{command} {advice}", prepare=clipping_inside_megatrons_step).losses
 
 
 def test_tied_weights_stay_equal_across_pipeline_stages(start):

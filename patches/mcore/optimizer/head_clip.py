@@ -86,7 +86,7 @@ class HeadClip:
             return step(*args, **kwargs)
 
         optimizer.step = clipped_step
-        for owner in _leaves(optimizer):
+        for owner in leaves(optimizer):
             pieces = [(*piece, rows, row) for weight, rows, row in self.targets if (piece := _master(owner, weight))]
             if pieces:
                 owner.optimizer.register_step_post_hook(functools.partial(self._scale, pieces))
@@ -146,10 +146,10 @@ def _clip_rows(layer: Attention) -> Iterator[tuple[Tensor, ClipRows]]:
         yield from ((p, rows) for p in (linear.weight, linear.bias) if isinstance(p, nn.Parameter) and p.requires_grad)
 
 
-def _leaves(optimizer: MegatronOptimizer) -> Iterator[Any]:
+def leaves(optimizer: MegatronOptimizer) -> Iterator[Any]:
     if hasattr(optimizer, "chained_optimizers"):
         for inner in optimizer.chained_optimizers:
-            yield from _leaves(inner)
+            yield from leaves(inner)
     elif not optimizer.is_stub_optimizer:
         yield optimizer
 

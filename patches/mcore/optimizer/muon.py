@@ -2,9 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from typing import Any
-from weakref import WeakSet
 
-import torch
 from megatron.core.optimizer import OptimizerConfig
 from megatron.core.optimizer.emerging_optimizers import EmergingOptimizerEntry, _is_muon_excluded
 from megatron.core.optimizer.optimizer_config import ParamKey, ParamPredicate
@@ -24,7 +22,6 @@ from yunmo_megatron.optim.muonclip import WeightLayout
 from yunmo_patches.mcore.tp2d.weights import block_of
 
 _MUON_OPTIONS = ("momentum", "nesterov", "newton_schulz_steps", "newton_schulz_coefficients", "rms_scale_factor")
-_optimizers: "WeakSet[MegatronMuon]" = WeakSet()
 
 
 class MegatronMuon(MuonClip):
@@ -36,16 +33,14 @@ class MegatronMuon(MuonClip):
         super().__init__(groups, lr=options["lr"], weight_decay=options["weight_decay"], **self._options)
         self.bucket_elements, self._model_layouts = options["bucket_elements"], layouts
         self.register_step_pre_hook(lambda *_: settings.mark_fired("muon"))
-        _optimizers.add(self)
 
-    def clip_in_step(self, params: Sequence[Tensor], max_norm: float, norm: Tensor | float) -> bool:
-        """Take over the clipping of these gradients, if they are exactly this optimizer's. Returns whether it did."""
-        if not params or set(params) != {param for group in self.param_groups for param in group["params"]}:
-            return False
-        scale = torch.as_tensor(max_norm / (norm + 1e-6)).clamp(max=1)  # Megatron's formula
-        needless = not isinstance(norm, Tensor) and not scale < 1
-        self._gradient_scale = None if needless else scale.to(params[0].device, torch.float32).reshape(())
-        return True
+    def scale_next_gradients(self, scale: Tensor | None) -> None:
+        if scale is not None and self._gradient_scale is not None:
+            raise ConfigError(
+                "The gradients were clipped twice in one optimizer step, and the second norm missed the first clip. "
+                "Add --no-patch muonclip.clip_gradients_in_step."
+            )
+        self._gradient_scale = scale
 
     def layout_of(self, param: Tensor) -> WeightLayout:
         if param not in self.layouts:
@@ -57,11 +52,6 @@ class MegatronMuon(MuonClip):
         super().load_state_dict(state_dict)
         for group in self.param_groups:
             group.update(self._options)
-
-
-def clip_in_step(params: Sequence[Tensor], max_norm: float, norm: Tensor | float) -> bool:
-    """Whether a `MegatronMuon` will clip these gradients as its next step reads them."""
-    return any(optimizer.clip_in_step(params, max_norm, norm) for optimizer in _optimizers)
 
 
 def optimizer_entry(settings: Settings) -> EmergingOptimizerEntry:
