@@ -299,7 +299,7 @@ class MuonClip(torch.optim.Optimizer):
 
 def _scale_gradients(params: Sequence[Tensor], scale: Tensor | None) -> None:
     if params and scale is not None:
-        torch._foreach_mul_([local(param.grad) for param in params if param.grad is not None], scale)
+        torch._foreach_mul_([local_gradient(param) for param in params], scale)
 
 
 def takes_muon(param: Tensor, group: dict[str, Any]) -> bool:

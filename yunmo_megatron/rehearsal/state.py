@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
-import torch
 from torch import Tensor, nn
+
+from yunmo_megatron.optimizer_chains import leaves
 
 if TYPE_CHECKING:
     from megatron.core.optimizer import MegatronOptimizer
@@ -27,17 +28,9 @@ def state_bytes(chunks: Sequence[nn.Module], optimizer: MegatronOptimizer) -> di
         "gradients": new_bytes(getattr(weight, name, None) for weight in weights for name in ("main_grad", "grad")),
         "optimizer": new_bytes(
             tensor
-            for inner in _inner_optimizers(optimizer)
-            for group in inner.param_groups
+            for leaf in leaves(optimizer)
+            for group in leaf.optimizer.param_groups
             for master in group["params"]
-            for tensor in (master, *inner.state.get(master, {}).values())
+            for tensor in (master, *leaf.optimizer.state.get(master, {}).values())
         ),
     }
-
-
-def _inner_optimizers(optimizer: MegatronOptimizer) -> Iterator[torch.optim.Optimizer]:
-    if hasattr(optimizer, "chained_optimizers"):
-        for chained in optimizer.chained_optimizers:
-            yield from _inner_optimizers(chained)
-    elif not optimizer.is_stub_optimizer:
-        yield optimizer.optimizer

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from megatron.core import parallel_state
@@ -14,6 +13,7 @@ from torch import Tensor, nn
 
 from yunmo_megatron.errors import ConfigError
 from yunmo_megatron.model.norm_names import with_separate_norms
+from yunmo_megatron.optimizer_chains import leaves
 from yunmo_megatron.verification.recordings import Piece, fitted
 
 
@@ -78,7 +78,7 @@ def find_shards(models: Sequence[MegatronModule], optimizer: MegatronOptimizer) 
                 f"The model's sharded_state_dict() does not hold the weight {lost[0]} itself, so `yunmo verify` cannot "
                 "tell where it lies in the whole model."
             )
-    for owner in _leaves(optimizer):
+    for owner in leaves(optimizer):
         updated = {id(master) for group in owner.optimizer.param_groups for master in group["params"]}
         for shard in shards.values():
             _claim(owner, updated, shard)
@@ -96,14 +96,6 @@ def _parts(entry: ShardedTensor | ShardedTensorFactory) -> Iterator[_Part]:
         where = tuple(slice(start, start + size) for start, size in zip(block.global_offset, sizes, strict=True))
         shape = tuple(map(int, block.global_shape))
         yield _Part(with_separate_norms(block.key), shape, where, places.reshape(sizes), block.allow_shape_mismatch)
-
-
-def _leaves(optimizer: MegatronOptimizer) -> Iterator[Any]:
-    if hasattr(optimizer, "chained_optimizers"):
-        for inner in optimizer.chained_optimizers:
-            yield from _leaves(inner)
-    elif not optimizer.is_stub_optimizer:
-        yield optimizer
 
 
 def _claim(owner: MegatronOptimizer, updated: set[int], shard: Shard) -> None:

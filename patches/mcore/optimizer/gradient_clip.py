@@ -7,7 +7,7 @@ import torch
 from megatron.core.optimizer import MegatronOptimizer
 from torch import Tensor
 
-from yunmo_patches.mcore.optimizer.head_clip import leaves
+from yunmo_megatron.optimizer_chains import leaves
 from yunmo_patches.mcore.optimizer.muon import MegatronMuon
 
 

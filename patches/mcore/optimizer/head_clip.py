@@ -26,6 +26,7 @@ from yunmo_megatron.attention import MaxLogits
 from yunmo_megatron.gathering import distinct_values
 from yunmo_megatron.optim import qk_clip
 from yunmo_megatron.optim.qk_clip import ClipRows
+from yunmo_megatron.optimizer_chains import leaves
 from yunmo_patches.mcore.attention.core import CoreAttention, Submodules
 
 
@@ -144,14 +145,6 @@ def _clip_rows(layer: Attention) -> Iterator[tuple[Tensor, ClipRows]]:
         raise ConfigError(f"QK-Clip does not know {type(layer).__name__}. Set muonclip.qk_clip_enabled=false.")
     for linear, rows in linears:
         yield from ((p, rows) for p in (linear.weight, linear.bias) if isinstance(p, nn.Parameter) and p.requires_grad)
-
-
-def leaves(optimizer: MegatronOptimizer) -> Iterator[Any]:
-    if hasattr(optimizer, "chained_optimizers"):
-        for inner in optimizer.chained_optimizers:
-            yield from leaves(inner)
-    elif not optimizer.is_stub_optimizer:
-        yield optimizer
 
 
 def _master(owner: MegatronOptimizer, weight: Tensor) -> tuple[Tensor, slice] | None:
