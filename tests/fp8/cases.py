@@ -18,7 +18,8 @@ from yunmo_megatron.fp8.sources import Matrices, Request
 from yunmo_megatron.fused.routing import route_tokens
 from yunmo_megatron.memory import linear_cross_entropy
 
-RECIPES = "tensorwise", "blockwise"
+RECIPES = "tensorwise", "hybrid", "blockwise"
+"""For `quantizer_of`. "hybrid" is "tensorwise" with gradients in E5M2."""
 SCALINGS = (E4M3, "tensor"), (E5M2, "tensor"), (E4M3, "vector"), (E4M3, "square")
 
 

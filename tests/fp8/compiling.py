@@ -33,10 +33,9 @@ def launch():
     gpu.transpose(torch.zeros(128, 128).to(torch.float8_e5m2))
     with mock.patch.multiple(reference, product=checked_product, **{name: getattr(gpu, name) for name in kernels}):
         for recipe in cases.RECIPES:
-            for name in ("linear", "block", "experts", *["routed"] * (recipe == "tensorwise")):
+            for name in ("linear", "block", "experts", *["routed"] * (recipe != "blockwise")):
                 function, inputs = cases.operation(name, scale=16)
-                quantizer = cases.quantizer_of("hybrid" if (recipe, name) == ("tensorwise", "experts") else recipe)
-                outs = function(quantizer, *(x.bfloat16().requires_grad_() for x in inputs))
+                outs = function(cases.quantizer_of(recipe), *(x.bfloat16().requires_grad_() for x in inputs))
                 sum(out.sum() for out in (outs if isinstance(outs, tuple) else [outs])).backward()
 
 

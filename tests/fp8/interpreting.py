@@ -18,10 +18,8 @@ def main():
         cases.check_quantize(*scaling)
     cases.check_underflows_are_counted()
     cases.check_non_finite_values_survive(gpu)
-    cases.check_operation("block", "tensorwise", 2e-3)
-    cases.check_operation("routed", "tensorwise", 2e-3)
     for recipe in cases.RECIPES:
-        for name in ("linear", "experts", "idle experts"):
+        for name in ("linear", "experts", "idle experts", *["block", "routed"] * (recipe != "blockwise")):
             cases.check_operation(name, recipe, 2e-3)
 
 

@@ -44,7 +44,7 @@ def test_non_finite_values_survive():
     cases.check_non_finite_values_survive(reference)
 
 
-@pytest.mark.parametrize("recipe", [*cases.RECIPES, "hybrid"])
+@recipes
 @pytest.mark.parametrize("shape", [(150, 200, 136), (256, 128, 256), (1, 3, 5)])
 def test_a_linear_layer_and_its_gradients(recipe, shape):
     tokens, inner, outer = shape
@@ -69,7 +69,7 @@ def test_experts_and_blocks_and_their_gradients(recipe):
         return run
 
     expected = with_gradients(one_by_one(lambda *part: oracle.swiglu(*part, recipe)), *doubled(inputs))
-    quantizer = fp8.Quantizer(recipe)
+    quantizer = cases.quantizer_of(recipe)
     blocks = one_by_one(
         lambda x, first, second, factors: fp8.swiglu_block(x, first, second, quantizer, factors=factors)
     )
@@ -82,7 +82,7 @@ def test_experts_and_blocks_and_their_gradients(recipe):
 def test_the_output_layer(recipe, chunk_tokens, monkeypatch):
     monkeypatch.setattr(output_layer, "_STRIP_TOKENS", 24)
     x, weight, labels = torch.randn(70, 40), torch.randn(300, 40) / 6, torch.randint(300, (70,))
-    products = output_layer.Fp8OutputProducts(fp8.Quantizer(recipe))
+    products = output_layer.Fp8OutputProducts(cases.quantizer_of(recipe))
     actual = with_gradients(
         lambda *both: linear_cross_entropy(*both, labels, chunk_tokens=chunk_tokens, products=products), x, weight
     )
@@ -90,7 +90,7 @@ def test_the_output_layer(recipe, chunk_tokens, monkeypatch):
     rounded = F.cross_entropy(oracle.Linear.apply(x, weight, recipe), labels, reduction="none")
     assert_close(actual[0], rounded, 1e-4)
     assert_close(actual[1:], exact[1:], 0.06)
-    assert (products.gradient_format.dtype == torch.float8_e5m2) == (recipe == "tensorwise")
+    assert (products.gradient_format.dtype == torch.float8_e5m2) == (recipe != "blockwise")
 
 
 @recipes
@@ -107,7 +107,7 @@ def test_a_deferred_norm_is_an_rms_norm_to_every_reader(recipe):
         return with_gradients(function, x, scale, weight)
 
     def in_fp8(normed, weight):
-        return fp8.linear(normed, weight, fp8.Quantizer(recipe))[0]
+        return fp8.linear(normed, weight, cases.quantizer_of(recipe))[0]
 
     for read in (in_fp8, F.linear, lambda n, w: in_fp8(n[3:9], w), lambda n, w: in_fp8(n.mul_(2), w)):
         assert_close(run(read, True), run(read, False), 1e-5)
@@ -116,8 +116,8 @@ def test_a_deferred_norm_is_an_rms_norm_to_every_reader(recipe):
 @recipes
 def test_history_and_replays_change_no_bit(recipe):
     block, inputs = cases.operation("block")
-    quantizer, module = fp8.Quantizer(recipe), torch.nn.Identity()
-    expected = with_gradients(lambda *tensors: block(fp8.Quantizer(recipe), *tensors), *inputs)
+    quantizer, module = cases.quantizer_of(recipe), torch.nn.Identity()
+    expected = with_gradients(lambda *tensors: block(cases.quantizer_of(recipe), *tensors), *inputs)
 
     def replayed(x, *weights):
         out = checkpoint(block, quantizer, x, *weights)
@@ -170,7 +170,7 @@ def test_unsorted_rows_give_what_sorting_them_does(recipe, route, frozen):
         torch.rand(probs.shape) < torch.tensor([0.02, 0.9, 0, 0.3]),
         torch.tensor([[3, 100, 0, 9], [20, 1, 0, 7]]),
     )
-    quantizer, trained = fp8.Quantizer(recipe), [i for i in range(len(weights)) if i % 2 not in frozen]
+    quantizer, trained = cases.quantizer_of(recipe), [i for i in range(len(weights)) if i % 2 not in frozen]
 
     def run(experts, x, probs, *leaves):
         own = [dict(zip(trained, leaves, strict=True)).get(i, weight) for i, weight in enumerate(weights)]
@@ -232,7 +232,9 @@ def _across_ranks(recipe, tokens):
 
     def run(x, gate_and_up, down, dout, exchange):
         leaves = [tensor.clone().requires_grad_() for tensor in (x, gate_and_up, down)]
-        out = fp8.swiglu_block(leaves[0], leaves[1].flatten(0, 1), leaves[2], fp8.Quantizer(recipe), exchange=exchange)
+        out = fp8.swiglu_block(
+            leaves[0], leaves[1].flatten(0, 1), leaves[2], cases.quantizer_of(recipe), exchange=exchange
+        )
         return [out, *torch.autograd.grad(out, leaves, dout)]
 
     def share(x, gate_and_up, down, *more):
@@ -249,7 +251,9 @@ def _across_ranks(recipe, tokens):
     return gathered
 
 
-@pytest.mark.parametrize(("recipe", "tokens"), [("tensorwise", 128), ("tensorwise", 22), ("blockwise", 150)])
+@pytest.mark.parametrize(
+    ("recipe", "tokens"), [("hybrid", 128), ("hybrid", 22), ("tensorwise", 22), ("blockwise", 150)]
+)
 def test_sequence_parallel_ranks_gather_fp8_and_match_one_rank(recipe, tokens):
     """FP8 travels in 64-bit words, and block scales in fp32."""
     assert on_ranks(_across_ranks, 2, recipe, tokens)[0] == {"long int", *["float"] * (recipe == "blockwise")}

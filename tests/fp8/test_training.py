@@ -124,14 +124,15 @@ def test_gradients_are_those_of_the_definition(start, model, recipe, flags):
     assert_close(actual, expected, 1e-4)
 
 
-def test_a_restart_and_recompute_change_no_bit_and_checkpoints_move(start, tmp_path):
+@pytest.mark.parametrize(("flags", "form"), [("--patch fp8", "E4M3"), ("--fp8-format hybrid", "E5M2")])
+def test_a_restart_and_recompute_change_no_bit_and_checkpoints_move(start, tmp_path, flags, form):
     plain = f"{MOE} {SMALL} --bf16 --patch muonclip --train-iters 4"
-    in_fp8, folder = f"{plain} --patch fp8", tmp_path / "parts"
+    in_fp8, folder = f"{plain} {flags}", tmp_path / "parts"
     whole = train(f"{in_fp8} --no-patch activation-checkpointing --save {tmp_path / 'whole'}")
     parts = [train(f"{in_fp8} --save {folder} {stop}") for stop in ("--exit-interval 2", "")]
     assert parts[0].losses + parts[1].losses == whole.losses
     assert_close(tensors(folder), tensors(tmp_path / "whole"), 0)
-    assert "gradients in E4M3" in whole.output
+    assert f"gradients in {form}" in whole.output
     assert all(0 < record["fp8_underflow"] < 0.01 for record in whole.records)
     assert whole.records[0]["fp8_requantized"] > whole.records[-1]["fp8_requantized"]
     back = f"{plain} --load {folder} --ckpt-step 2"

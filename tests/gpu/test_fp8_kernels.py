@@ -16,7 +16,7 @@ from yunmo_megatron.fp8.rows import Rows
 from yunmo_megatron.fp8.sources import Matrices, Normalized, Swiglu, SwigluGradient
 
 pytestmark = pytest.mark.gpu
-recipes = pytest.mark.parametrize("recipe", [*cases.RECIPES, "hybrid"])
+recipes = pytest.mark.parametrize("recipe", cases.RECIPES)
 CUDA = torch.device("cuda", 0)
 
 
