@@ -17,15 +17,13 @@ changes.uses("liger_kernel.ops.fused_add_rms_norm:_fused_add_rms_norm_backward_k
 
 @changes.after(f"{TRANSFORMER_LAYER}.__init__", proof=False)
 def residual_gradient_in_norm(layer: TransformerLayer, settings: Settings) -> None:
-    from torch import nn
-
     from yunmo_megatron.fused.norm import BranchRMSNorm
-    from yunmo_patches.mcore.norms import why_not_residual_in_norm
+    from yunmo_patches.mcore.norms import UNFUSED_RMS_NORMS, why_not_residual_in_norm
 
     if reason := why_not_residual_in_norm(layer):
         return settings.mark_idle("residual_gradient_in_norm", reason)
     for name in ("input_layernorm", "pre_mlp_layernorm"):
-        if type(getattr(layer, name)) is nn.RMSNorm and not getattr(layer, f"_{name}_returns_residual"):
+        if type(getattr(layer, name)) in UNFUSED_RMS_NORMS and not getattr(layer, f"_{name}_returns_residual"):
             setattr(layer, name, BranchRMSNorm.sharing(getattr(layer, name)))
             setattr(layer, f"_{name}_returns_residual", True)
     return None

@@ -3,6 +3,10 @@
 from megatron.core.transformer.transformer_layer import TransformerLayer
 from torch import Tensor, nn
 
+from yunmo_patches.mcore.zero_centred_norm import ZeroCentredRMSNorm
+
+UNFUSED_RMS_NORMS = nn.RMSNorm, ZeroCentredRMSNorm
+
 
 def why_not_residual_in_norm(layer: TransformerLayer) -> str | None:
     """Megatron supports such norms, but a subclass of its layers may route residuals otherwise."""

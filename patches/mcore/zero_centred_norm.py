@@ -10,12 +10,16 @@ from torch import Tensor, nn
 
 
 class ZeroCentredRMSNorm(nn.RMSNorm):
+    zero_centered_gamma = True
+
     def forward(self, x: Tensor) -> Tensor:
         normed = F.rms_norm(x, self.normalized_shape, None, self.eps)
         return torch.addcmul(normed, normed, self.weight)  # in 16 bits, 1 + weight would round the weight away
 
 
 class ZeroCentredLayerNorm(nn.LayerNorm):
+    zero_centered_gamma = True
+
     def forward(self, x: Tensor) -> Tensor:
         normed = F.layer_norm(x, self.normalized_shape, None, None, self.eps)
         return torch.addcmul(normed + self.bias, normed, self.weight)
@@ -23,7 +27,7 @@ class ZeroCentredLayerNorm(nn.LayerNorm):
 
 def is_zero_centred(norm: nn.Module) -> bool:
     """For one of ours, PyTorch's or Transformer Engine's."""
-    return isinstance(norm, ZeroCentredRMSNorm | ZeroCentredLayerNorm) or getattr(norm, "zero_centered_gamma", False)
+    return getattr(norm, "zero_centered_gamma", False)
 
 
 class WithPlainScale:

@@ -94,14 +94,17 @@ def test_the_output_layer(recipe, chunk_tokens, monkeypatch):
 
 
 @recipes
-def test_a_deferred_norm_is_an_rms_norm_to_every_reader(recipe):
+@pytest.mark.parametrize("zero_centred", [False, True])
+def test_a_deferred_norm_is_an_rms_norm_to_every_reader(recipe, zero_centred):
+    norm = DeferringRMSNorm(40, 1e-5)
+    norm.zero_centered_gamma = zero_centred
     x, scale, weight = torch.randn(30, 2, 40), torch.randn(40), torch.randn(24, 40)
 
     def run(read, deferred):
         def function(x, scale, weight):
             if not deferred:
-                return read(F.rms_norm(x, (40,), scale, 1e-5), weight), x * 2
-            normed, residual = torch.func.functional_call(DeferringRMSNorm(40, 1e-5), {"weight": scale}, x)
+                return read(F.rms_norm(x, (40,), scale + zero_centred, 1e-5), weight), x * 2
+            normed, residual = torch.func.functional_call(norm, {"weight": scale}, x)
             return read(normed, weight), residual * 2
 
         return with_gradients(function, x, scale, weight)

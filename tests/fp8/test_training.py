@@ -44,6 +44,7 @@ def unrounded():
         (MOE, 2, f"{CHUNKS} --overlap-grad-reduce --moe-shared-expert-overlap --moe-token-dispatcher-type alltoall"),
         (DENSE, 2, f"{SP} --fp8-output-proj --set fused-loss.chunk_tokens=50"),
         (DENSE, 2, f"{TP} 2"),
+        (f"{DENSE} --apply-layernorm-1p", 2, SP),
         (BIASED, 2, f"{SP} --fp8-output-proj"),
     ],
 )

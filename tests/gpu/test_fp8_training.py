@@ -35,10 +35,11 @@ def flags_of(model, recipe="tensorwise"):
     ("model", "recipe", "flags"),
     [
         (DENSE, "tensorwise", " --fp8-output-proj"),
+        (f"{DENSE} --apply-layernorm-1p", "tensorwise", ""),
         (WITH_EXPERTS, "tensorwise", ""),
         (WITH_EXPERTS, "blockwise", ""),
     ],
-    ids=["dense", "hybrid", "hybrid-blockwise"],
+    ids=["dense", "zero-centred", "hybrid", "hybrid-blockwise"],
 )
 def test_gradients_are_near_fp32s_on_cpu(start, model, recipe, flags):
     checkpoint = start(f"{model} --patch cpu")

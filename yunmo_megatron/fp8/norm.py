@@ -4,13 +4,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.autograd.function import FunctionCtx, once_differentiable
 from torch.utils._pytree import tree_map_only
 
 from yunmo_megatron.fp8.projection import as_source
 from yunmo_megatron.fp8.quantizer import operations_for
 from yunmo_megatron.fp8.sources import Normalized, Source
+from yunmo_megatron.fused.residual_norm import ResidualNorm
 
 
 class DeferredNorm(Tensor):
@@ -32,7 +33,9 @@ class DeferredNorm(Tensor):
     def computed(self) -> Tensor:
         if self._computed is None:
             x, _, weight = self.source
-            self._computed = torch.rms_norm(x.view(self.shape), weight.shape, weight, self.eps)
+            self._computed = torch.rms_norm(x.view(self.shape).to(weight.dtype), weight.shape, weight, self.eps).to(
+                x.dtype
+            )
         return self._computed
 
     @classmethod
@@ -52,13 +55,11 @@ def input_source(x: Tensor) -> Source:
     return x.source if isinstance(x, DeferredNorm) and x._computed is None else as_source(x)
 
 
-class DeferringRMSNorm(nn.RMSNorm):
+class DeferringRMSNorm(ResidualNorm):
     """An `nn.RMSNorm` that returns a `DeferredNorm`, and its input for use as the residual."""
 
-    returns_residual = True
-
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
-        return _DeferringRMSNorm.apply(x.contiguous(), self.weight, self.eps or torch.finfo(x.dtype).eps)
+        return _DeferringRMSNorm.apply(x.contiguous(), self.scale(), self.eps or torch.finfo(x.dtype).eps)
 
 
 class _Context(FunctionCtx):

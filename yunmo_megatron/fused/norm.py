@@ -7,32 +7,25 @@ import triton
 from liger_kernel.ops.fused_add_rms_norm import _fused_add_rms_norm_backward_kernel
 from liger_kernel.ops.rms_norm import _str_to_casting_mode, rms_norm_forward
 from liger_kernel.ops.utils import calculate_settings, torch_to_triton_dtype
-from torch import Tensor, nn
+from torch import Tensor
 from torch.autograd.function import FunctionCtx, once_differentiable
+
+from yunmo_megatron.fused.residual_norm import ResidualNorm
 
 _PROGRAMS = 1024
 """The most programs in the backward kernel. Liger launches one per multiprocessor, too few to saturate the memory."""
 _block_and_warps = functools.cache(calculate_settings)
 
 
-class BranchRMSNorm(nn.RMSNorm):
+class BranchRMSNorm(ResidualNorm):
     """An `nn.RMSNorm` that also returns its input, for use as the residual.
 
     The input then gets both of its gradients, the norm's and the residual's, from one kernel.
     """
 
-    returns_residual = True
-
-    @classmethod
-    def sharing(cls, norm: nn.RMSNorm) -> "BranchRMSNorm":
-        """A `BranchRMSNorm` with the epsilon of `norm` and the very same weight parameter."""
-        branch_norm = cls(norm.weight.shape, norm.eps, device="meta")
-        branch_norm.weight = norm.weight
-        return branch_norm
-
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
         """`(norm(x), x)`, for `x` of shape `[..., hidden]`."""
-        return _BranchRMSNorm.apply(x.contiguous(), self.weight, self.eps)
+        return _BranchRMSNorm.apply(x.contiguous(), self.scale(), self.eps)
 
 
 class _NormContext(FunctionCtx):

@@ -7,7 +7,6 @@ from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinea
 from megatron.core.transformer.attention import SelfAttention
 from megatron.core.transformer.mlp import MLP
 from megatron.core.transformer.transformer_layer import TransformerLayer
-from torch import nn
 
 from yunmo_megatron import ConfigError, Settings, fp8
 from yunmo_megatron.fp8.norm import DeferringRMSNorm
@@ -15,7 +14,7 @@ from yunmo_megatron.fp8.output_layer import Fp8OutputProducts
 from yunmo_megatron.fused.norm import BranchRMSNorm
 from yunmo_patches.checks.fp8 import gradient_format
 from yunmo_patches.mcore.fp8.linears import IN_FP8
-from yunmo_patches.mcore.norms import why_not_residual_in_norm
+from yunmo_patches.mcore.norms import UNFUSED_RMS_NORMS, why_not_residual_in_norm
 
 _LARGE_IN_KDA = "in_proj", "out_proj"
 """Its other projections are beta's and the low-rank gates'."""
@@ -77,9 +76,7 @@ def defer_norms(layer: TransformerLayer, settings: Settings) -> None:
         ("pre_mlp_layernorm", whole_mlp),
     ):
         norm = getattr(layer, name)
-        if suits and type(norm) in (nn.RMSNorm, BranchRMSNorm):
-            deferring = DeferringRMSNorm(norm.weight.shape, norm.eps, device="meta")
-            deferring.weight = norm.weight
-            setattr(layer, name, deferring)
+        if suits and type(norm) in (*UNFUSED_RMS_NORMS, BranchRMSNorm):
+            setattr(layer, name, DeferringRMSNorm.sharing(norm))
             setattr(layer, f"_{name}_returns_residual", True)
             settings.mark_fired("norms_write_fp8")
