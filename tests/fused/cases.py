@@ -47,6 +47,12 @@ def check_norm(rows, device="cpu"):
     expected = with_gradients(lambda x, weight: (F.rms_norm(x, [48], weight, 1e-5), x * 1), x.double(), weight.double())
     assert_close(actual, expected, tolerance)
 
+    norm.zero_centered_gamma = True
+    norm, weight = BranchRMSNorm.sharing(norm), weight / 8
+    actual = with_gradients(lambda x, weight: torch.func.functional_call(norm, {"weight": weight}, x), x, weight)
+    expected = with_gradients(lambda x, w: (F.rms_norm(x, [48], 1 + w, 1e-5), x * 1), x.double(), weight.double())
+    assert_close(actual, expected, tolerance)
+
 
 def check_experts(device="cpu"):
     """Some experts get no token, and some tokens no expert."""
@@ -100,10 +106,13 @@ def check_muon_kernels(device="cpu"):
     expected = 0.9 * out + factors[:, None, None] * x.mT
     kernels.scale_and_add(out, x.mT, factors, 0.9)
     assert_close(out, expected, 1e-6)
-    x[0] = 0
-    for norms, divisors in ([0, 4.0], [1, 4.0]), ([torch.nan, 0.5], [torch.nan, 0.5]):
-        kernels.scale_and_add(out, x.mT, out.new_tensor(norms), 0.0, divide=True)
-        torch.testing.assert_close(out, x.mT / out.new_tensor(divisors)[:, None, None], equal_nan=True)
+    x, large = normal(4, 264, 73).float(), normal(1, 1031, 1030)
+    x[0], x[1], x[2, -1, -1] = 0, x[1] * 1e12, torch.nan
+    for matrices in x, x.mT, x[:, ::2, 1:], x[1:, :1, :1], large:
+        expected = matrices.double() / matrices.double().norm(dim=(1, 2), keepdim=True).clamp(min=1e-30)
+        actual = kernels.normalized(matrices, torch.float32)
+        assert actual.is_contiguous()
+        torch.testing.assert_close(actual.double(), expected, rtol=1e-5, atol=0, equal_nan=True)
 
 
 def check_max_logits_kernel(device="cpu"):

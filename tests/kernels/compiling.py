@@ -38,6 +38,7 @@ def launch_everything():
     square = zeros(2, 512, 512).half()
     kernels.symmetric_product(square, square, square, 1.0, 1.0, 1.0)
     kernels.scale_and_add(square.float(), square.mT, torch.ones(2), 0.5)
+    kernels.normalized(square.float(), torch.float16)
     symmetric_chain(square, square[None], (chain.GRAM,))
     raise_max_logits(torch.zeros(8), 100.0, q, kv, lse, Block(scale=0.125, causal=True))
     rotary.rotate(q, torch.zeros(256, 64))

@@ -1,6 +1,7 @@
 """Launching a kernel in less time than Triton needs to look it up, for kernels that run for only microseconds."""
 
 from collections.abc import Hashable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +17,12 @@ class Address(NamedTuple):
 
     def data_ptr(self) -> int:
         return self.pointer
+
+
+def on_device(device: torch.device) -> AbstractContextManager[object]:
+    """Triton launches on the current GPU. Asking whether this is that one is quicker than making it so."""
+    is_other = device.type == "cuda" and device.index != torch.cuda.current_device()
+    return torch.cuda.device(device) if is_other else nullcontext()
 
 
 def launch(kernel: Any, form: Hashable, grid: tuple[int, int, int], *arguments: object, **options: int) -> None:

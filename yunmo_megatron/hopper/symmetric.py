@@ -25,7 +25,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from yunmo_megatron.hopper.compat import sync_warps, tma_load, tma_store
-from yunmo_megatron.hopper.launching import Address, launch
+from yunmo_megatron.hopper.launching import Address, launch, on_device
 from yunmo_megatron.hopper.shared import await_room, await_use, barriers, buffers, packed
 
 _BLOCK, _DEPTH, _STAGES = gl.constexpr(128), gl.constexpr(64), gl.constexpr(3)
@@ -54,7 +54,7 @@ def symmetric_chain(x: Tensor, slots: Tensor, products: tuple[Sequence[float], .
     pairs, table = _pairs_on(-(-size // _BLOCK.value), device), _table_on(products, device)
     counters, pair_count = torch.zeros(1 + batch, dtype=torch.int32, device=device), pairs.shape[0]
     jobs = len(products) * batch * pair_count
-    with torch.cuda.device(device):
+    with on_device(device):
         launch(
             _symmetric_chain, device, (min(jobs, _multiprocessors(device)), 1, 1),
             _strips(x.data_ptr(), batch, size, length), _strips(slots.data_ptr(), slots.shape[0] * batch, size, size),

@@ -13,14 +13,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from yunmo_megatron.hopper.launching import on_device
 from yunmo_megatron.optim import chain
 from yunmo_megatron.optim.coefficients import Quintic, schedule
-from yunmo_megatron.optim.operations import divide_by_norms, frobenius_norm, run_chain
+from yunmo_megatron.optim.operations import normalized, run_chain
 
 _GRAM_FROM_ASPECT = 1.25
 
 
-@torch.no_grad()
 def newton_schulz(matrix: Tensor, steps: int = 5, *, coefficients: str = "keller") -> Tensor:
     """Approximately `U V^T`, for `matrix = U S V^T` or for each of a batch `[..., rows, columns]`.
 
@@ -33,13 +33,13 @@ def newton_schulz(matrix: Tensor, steps: int = 5, *, coefficients: str = "keller
     quintics = schedule(coefficients, steps)
     if matrix.dim() < 2 or not matrix.is_floating_point():
         raise ValueError(f"newton_schulz takes real matrices, got {matrix.dtype} of shape {tuple(matrix.shape)}")
+    matrix = matrix.detach() if matrix.requires_grad else matrix
     if matrix.numel() == 0:
         return matrix.clone()
-    batch = matrix.reshape(-1, *matrix.shape[-2:])
-    norms, tall = frobenius_norm(batch, (1, 2)), batch.shape[1] > batch.shape[2]
-    x = divide_by_norms(batch.mT if tall else batch, norms)
-    with _without_autocast(x.device.type):
-        multiplier, x = _all_but_the_last_product(x, quintics, None)
+    (rows, columns), device = matrix.shape[-2:], matrix.device
+    batch, tall = matrix if matrix.dim() == 3 else matrix.reshape(-1, rows, columns), rows > columns
+    with on_device(device), _without_autocast(device.type):
+        multiplier, x = _all_but_the_last_product(normalized(batch.mT if tall else batch), quintics, None)
         left, right = (x.mT, multiplier) if tall else (multiplier, x)
         widens = x.is_cuda and matrix.dtype == torch.float32  # the product then writes the result itself
         out = torch.bmm(left, right, out_dtype=matrix.dtype) if widens else torch.bmm(left, right).to(matrix.dtype)
@@ -63,11 +63,11 @@ def _without_autocast(device: str) -> AbstractContextManager[object]:
 def _all_but_the_last_product(
     x: Tensor, quintics: Sequence[Quintic], group: dist.ProcessGroup | None
 ) -> tuple[Tensor, Tensor]:
-    multiplier = None
-    for quintics_of_round in rounds(quintics, group is not None or uses_gram_form(*x.shape[1:])):
+    multiplier, (batch, size, length) = None, x.shape
+    for quintics_of_round in rounds(quintics, group is not None or uses_gram_form(size, length)):
         x = x if multiplier is None else multiplier @ x
         products = chain.multiplier(tuple(quintics_of_round))
-        slots = x.new_empty(max(product.out for product in products) + 1, len(x), x.shape[1], x.shape[1])
+        slots = x.new_empty(max(product.out for product in products) + 1, batch, size, size)
         if group is None:
             run_chain(x, slots, (chain.GRAM, *products))
         else:

@@ -1,4 +1,4 @@
-"""Triton kernels for Muon: a matrix product known to be symmetric, and a strided scale-and-add."""
+"""Triton kernels for Muon: a matrix product known to be symmetric, a strided scale-and-add, and normalizing."""
 
 import functools
 
@@ -13,6 +13,8 @@ from yunmo_megatron.hopper.launching import Address, launch
 TILE, DEPTH = 128, 64
 _GROUP = 8
 """Rows of tiles that are visited together, so that neighbouring programs share operands in L2."""
+_SHARES, _RUN = tl.constexpr(256), tl.constexpr(4096)
+"""At most `_SHARES` programs sum the squares of a matrix, each `_RUN` entries at a time."""
 
 
 def symmetric_product(
@@ -88,18 +90,50 @@ def _symmetric_product(
         out.store([matrix, column, row], result.T.reshape(1, TILE, TILE))
 
 
-def scale_and_add(out: Tensor, source: Tensor, factor: Tensor | float, keep: float, divide: bool = False) -> None:
+def scale_and_add(out: Tensor, source: Tensor, factor: Tensor | float, keep: float) -> None:
     """`out = keep * out + factor * source` in one pass, for 3-D tensors of any strides and float types.
 
-    A tensor `factor` holds one number, or one for each index of the first dimension. With `divide` it is a norm,
-    and its `operations.reciprocal` takes its place.
+    A tensor `factor` holds one number, or one for each index of the first dimension.
     """
     factors, number = (factor, 1.0) if isinstance(factor, Tensor) else (None, float(factor))
-    (batch, rows, columns), each = out.shape, int(factors is not None and factors.numel() > 1)
-    tensors, rest = (out, source, factors), (rows, columns, *out.stride(), *source.stride(), keep != 0, divide, 64)
-    form = out.device, *(None if own is None else (own.dtype, own.data_ptr() % 16) for own in tensors), rest
+    _launch_scale_and_add(out, source, factors, int(factors is not None and factors.numel() > 1), number, float(keep))
+
+
+def normalized(matrices: Tensor, dtype: torch.dtype) -> Tensor:
+    """Each of `matrices`, `[batch, n, m]`, times the `operations.reciprocal` of its Frobenius norm; contiguous."""
+    dense = matrices if matrices.is_contiguous() else matrices.mT.contiguous()  # no copy, if it is a transpose
+    batch, rows, columns = shape = matrices.shape
+    chunk = -(-rows * columns // (_SHARES.value * _RUN.value)) * _RUN.value
+    shares = -(-rows * columns // chunk)
+    squares, sizes = matrices.new_empty(batch * shares, dtype=torch.float32), (rows * columns, shares, chunk)
+    form = dense.device, dense.dtype, dense.data_ptr() % 16, sizes
+    launch(_sum_squares, form, (batch * shares, 1, 1), dense, squares, *sizes, num_warps=8)
+    out = matrices.new_empty(shape, dtype=dtype)
+    _launch_scale_and_add(out, matrices, squares, shares, 1.0, 0.0, divide=True)
+    return out
+
+
+def _launch_scale_and_add(
+    out: Tensor, source: Tensor, factors: Tensor | None, each: int, factor: float, keep: float, divide: bool = False
+) -> None:
+    """`factors` has `each` entries for a matrix. With `divide` they are sums of squares, and else one at most."""
+    batch, rows, columns = out.shape
+    rest = rows, columns, *out.stride(), *source.stride(), keep != 0, divide, 64
+    tensors = out, source, factors
+    form = out.device, *[None if own is None else (own.dtype, own.data_ptr() % 16) for own in tensors], rest
     grid = -(-rows // 64) * -(-columns // 64) * batch, 1, 1
-    launch(_scale_and_add, form, grid, *tensors, number, float(keep), each, *rest)
+    launch(_scale_and_add, form, grid, *tensors, factor, keep, each, *rest)
+
+
+@triton.jit
+def _sum_squares(source: tl.tensor, squares: tl.tensor, length: tl.tensor, shares: tl.tensor, chunk: tl.tensor) -> None:
+    """Each matrix's `length` entries are `shares` times a `chunk`, or fewer. A program takes one chunk."""
+    program, total = tl.program_id(0).to(tl.int64), tl.zeros((_RUN,), tl.float32)
+    for start in range(0, chunk, _RUN):
+        entries = program % shares * chunk + start + tl.arange(0, _RUN)
+        value = tl.load(source + program // shares * length + entries, entries < length, 0.0).to(tl.float32)
+        total += value * value
+    tl.store(squares + program, tl.sum(total))
 
 
 @triton.jit(do_not_specialize=["factor_stride"])
@@ -115,11 +149,13 @@ def _scale_and_add(
     row = (program // across % down * BLOCK + tl.arange(0, BLOCK))[:, None]
     column = (program % across * BLOCK + tl.arange(0, BLOCK))[None, :]
     inside = (row < rows) & (column < columns)
-    if factors is not None:
-        factor = tl.load(factors + batch * factor_stride)
-    if DIVIDE:
-        factor = tl.div_rn(1.0, tl.where(factor < 1e-30, 1e-30, factor))
     value = tl.load(source + batch * source_batch + row * source_row + column * source_column, inside)
+    if DIVIDE:
+        shares = tl.arange(0, _SHARES)
+        norm = tl.sqrt(tl.sum(tl.load(factors + batch * factor_stride + shares, shares < factor_stride, 0.0)))
+        factor = tl.div_rn(1.0, tl.where(norm < 1e-30, 1e-30, norm))
+    elif factors is not None:
+        factor = tl.load(factors + batch * factor_stride)
     value = value.to(tl.float32) * factor
     place = out + batch * out_batch + row * out_row + column * out_column
     if KEEP:

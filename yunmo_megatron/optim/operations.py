@@ -100,13 +100,12 @@ def scale_and_add(out: Tensor, source: Tensor, factor: Tensor | float, keep: flo
     out.copy_(scaled.add_(out, alpha=keep) if keep else scaled)
 
 
-def divide_by_norms(matrices: Tensor, norms: Tensor) -> Tensor:
-    """`matrices`, `[batch, n, m]`, each over its entry of `norms`: contiguous, and in the working dtype."""
-    out = matrices.new_empty(matrices.shape, dtype=working_dtype(matrices))
-    if out.dtype == torch.float16:
+def normalized(matrices: Tensor) -> Tensor:
+    """`matrices`, `[batch, n, m]`, each over its Frobenius norm: contiguous, and in the working dtype."""
+    if (dtype := working_dtype(matrices)) == torch.float16:
         from yunmo_megatron.optim import kernels
 
-        kernels.scale_and_add(out, matrices, norms, 0.0, divide=True)
-    else:
-        scale_and_add(out, matrices, reciprocal(norms))
+        return kernels.normalized(matrices, dtype)
+    out = matrices.new_empty(matrices.shape, dtype=dtype)
+    scale_and_add(out, matrices, reciprocal(frobenius_norm(matrices, (1, 2))))
     return out
