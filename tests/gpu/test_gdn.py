@@ -10,7 +10,7 @@ from yunmo_megatron.kda import chunk_kda
 pytestmark = pytest.mark.gpu
 MODEL = (
     "--recipe tiny-gdn --hybrid-layer-pattern G-*- --num-layers 4 --hidden-size 256 --num-attention-heads 4 "
-    "--linear-key-head-dim 128 --linear-value-head-dim 128 --norm-epsilon 1e-4 --apply-layernorm-1p"
+    "--linear-key-head-dim 128 --linear-value-head-dim 128 --norm-epsilon 1e-4"
 )
 """With the default epsilon, the output norm magnifies tokens whose output is nearly zero. bf16 alone then moves
 gradients by 5 to 8%, on a CPU too; with this one, by 2.5%."""
