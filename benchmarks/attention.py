@@ -60,14 +60,20 @@ def sliding_window() -> Row:
     return against("a window of 4,096", "no window", FusedAttention(window=4096), FusedAttention())
 
 
-def heads_of_64(groups: int) -> Row:
-    """A micro-batch of `dense-1b`, ten times over, so that the card reaches its power limit."""
+def own_kernels(tokens: int, batch: int, groups: int, width: int) -> Row:
+    """A micro-batch, ten times over, so that the card reaches its power limit."""
     make = partial(torch.randn, device="cuda", dtype=torch.bfloat16, requires_grad=True)
-    tensors = [make(4096, 8, heads, 64) for heads in (HEADS, groups, groups, HEADS)]
+    tensors = [make(tokens, batch, heads, width) for heads in (HEADS, groups, groups, HEADS)]
     rivals = {"ours": FusedAttention(), "peer": FusedAttention(own_kernels=False)}
     steps = {name: both_ways(attend, tensors) for name, attend in rivals.items()}
     times = median_ms({name: lambda step=step: all(step() for _ in range(10)) for name, step in steps.items()})
-    return row(f"8 x 4,096 tokens, heads of 64 in {groups} groups", "cuDNN", {k: ms / 10 for k, ms in times.items()})
+    case = f"{batch} x {tokens:,} tokens, heads of {width} in {groups} groups"
+    return row(case, "cuDNN", {k: ms / 10 for k, ms in times.items()})
+
+
+def heads_of_64(groups: int) -> Row:
+    """`dense-1b`'s micro-batch."""
+    return own_kernels(4096, 8, groups, 64)
 
 
 def fresh_mixes(steps: int = 40) -> list[Row]:
@@ -113,6 +119,7 @@ if __name__ == "__main__":
         sliding_window(),
         *fresh_mixes(),
         ulysses_local_work(),
+        own_kernels(8192, 2, 8, 128),
         heads_of_64(8),
         heads_of_64(HEADS),
     ]

@@ -32,7 +32,7 @@ patch = Patch(
             "all at once",
             minimum=0,
         ),
-        "own_kernels": Option(True, "On Hopper, heads of 64 run on our kernels; false keeps cuDNN's"),
+        "own_kernels": Option(True, "On Hopper, heads of 64 or 128 run on our kernels; false keeps cuDNN's"),
     },
 )
 patch.check(attention_problems)

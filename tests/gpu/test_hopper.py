@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from tests import oracles
-from tests.attention.cases import assert_max_logits
+from tests.attention.cases import assert_max_logits, check_alone
 from tests.compare import assert_close, with_gradients
 from tests.memory.cases import check_loss
 from yunmo_megatron.attention import FusedAttention, MaxLogits, cudnn, narrow
@@ -27,6 +27,16 @@ def poisoned_memory():
     torch.cuda.empty_cache()
     blocks = [torch.full((size,), torch.nan, device="cuda").bfloat16() for size in [1 << 28] + [1 << 18] * 64]
     del blocks
+
+
+@pytest.fixture
+def backward_calls(monkeypatch):
+    """The tokens of each call of our attention's backward kernel. It takes any size, so that the oracle fits."""
+    calls, real = [], narrow.backward
+    monkeypatch.setattr(narrow, "backward", lambda dout, *rest: calls.append(len(dout)) or real(dout, *rest))
+    monkeypatch.setattr(narrow, "_LEAST_LOGITS", 0)
+    monkeypatch.setattr(narrow, "_LEAST_KEYS", 0)
+    return calls
 
 
 def normal(*shape, scale=1.0):
@@ -84,21 +94,54 @@ def test_the_loss_on_logits_of_any_size(spread, offset):
 @pytest.mark.parametrize(
     ("tokens", "batch", "heads", "groups"), [(128, 32, 32, 8), (1152, 5, 24, 6), (640, 18, 24, 3), (384, 29, 3, 3)]
 )
-def test_attention(monkeypatch, tokens, batch, heads, groups):
-    monkeypatch.setattr(narrow, "_LEAST_LOGITS", 0)  # the oracle would not fit in memory
-    q, kv = normal(tokens, batch, heads, 64, scale=2), normal(tokens, batch, groups, 128)
-    assert kernel_for(q, *kv.chunk(2, -1), Block(scale=0.125, causal=True, own_kernels=True)) is narrow
+@pytest.mark.parametrize("width", [64, 128])
+def test_attention(backward_calls, width, tokens, batch, heads, groups):
+    q, kv = normal(tokens, batch, heads, width, scale=2), normal(tokens, batch, groups, 2 * width)
+    ours = narrow if width == 64 else narrow.OwnBackward(cudnn)
+    assert kernel_for(q, *kv.chunk(2, -1), Block(scale=0.125, causal=True, own_kernels=True)) == ours
     assert kernel_for(q, *kv.chunk(2, -1), Block(scale=0.125, causal=True)) is cudnn
     seen = MaxLogits.empty(heads, 9.0, "cuda")
     ours = partial(with_gradients, lambda q, kv: FusedAttention()(q, *kv.chunk(2, -1), max_logits=seen), q, kv)
     actual = ours()
     expected = with_gradients(lambda q, kv: oracles.attention(q, *kv.chunk(2, -1)), q.double(), kv.double())
     assert_close(actual, expected, 1e-2)
-    assert_max_logits(seen.values, q, kv[..., :64], None, 9.0)
+    assert_max_logits(seen.values, q, kv[..., :width], None, 9.0)
     for _ in range(3):  # only the order of the queries' additions may vary
         out, dq, dkv = ours()
         assert_close([out, dkv], actual[::2], 0)
         assert_close(dq, actual[1], 1e-3)
+    assert backward_calls == [tokens] * 4
+
+
+@pytest.mark.parametrize(("width", "heads"), [(64, 8), (128, 8), (128, 2)])
+def test_attention_in_a_window(backward_calls, width, heads):
+    """A window's far edge falls at each kind of place in a block of 64, or beyond the sequence."""
+    inputs = normal(2176, 2, heads, width, scale=2), normal(2176, 2, 2, width), normal(2176, 2, 2, width)
+    for window in (windows := [2, 63, 64, 65, 66, 127, 129, 200, 1024, 1025, 1087, 2100, 2175, 2176, 5000]):
+        expected = with_gradients(partial(oracles.attention, window=window), *(tensor.double() for tensor in inputs))
+        assert_close(with_gradients(FusedAttention(window=window), *inputs), expected, 1e-2)
+    assert len(backward_calls) == len(windows)
+
+
+@pytest.mark.parametrize("window", [None, 1024])
+def test_attention_on_long_packed_documents(backward_calls, window):
+    """Each is extended to a standard length: the first by the tokens after it, the last by zeros."""
+    check_alone("grouped", 9220, 1, [300, 4200, 620, 4100], "cuda", window)
+    assert backward_calls == [5120] * 2
+
+
+@pytest.mark.parametrize("spread", [1, 8], ids=["even", "peaked"])
+def test_the_gradients_of_heads_of_128_are_about_as_near_fp64s_as_cudnns(backward_calls, spread):
+    """Ours round the attention weights to bf16 before they multiply the weights' gradient."""
+    inputs = normal(4096, 1, 8, 128, scale=spread), normal(4096, 1, 2, 128), normal(4096, 1, 2, 128)
+    exact = with_gradients(oracles.attention, *(tensor.double() for tensor in inputs))
+    ours, theirs = (
+        [float(torch.dist(a.double(), b) / b.norm()) for a, b in zip(with_gradients(f, *inputs), exact, strict=True)]
+        for f in (FusedAttention(), FusedAttention(own_kernels=False))
+    )
+    print("errors of the output, dq, dk and dv:", ours, "cuDNN's:", theirs)
+    assert backward_calls == [4096]
+    assert all(own < 1.25 * other for own, other in zip(ours, theirs, strict=True))
 
 
 def test_more_than_2_to_the_31_elements():

@@ -33,6 +33,8 @@ def launch_everything():
     q, kv, lse, index = zeros(256, 1, 8, 64), zeros(256, 1, 2, 64), torch.zeros(1, 8, 256), torch.arange(256)
     attention_forward(q, kv, kv, 0.125)
     attention_backward(q, q, kv, kv, q, lse, 0.125)
+    for window in (None, 100):
+        attention_backward(*(tensor.repeat(1, 1, 1, 2) for tensor in (q, q, kv, kv, q)), lse, 0.125, window)
     swiglu_block(zeros(256, 64).requires_grad_(), zeros(1024, 64), zeros(64, 512)).sum().backward()
     softmax_in_product(zeros(256, 64), zeros(1024, 64), index, 1000, zeros(256, 1024))
     square = zeros(2, 512, 512).half()

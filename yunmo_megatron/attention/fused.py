@@ -72,7 +72,7 @@ class FusedAttention(nn.Module):
         scale: The factor on the logits. None means `d ** -0.5`.
         causal: Whether the mask is causal, unless a call says otherwise.
         dropout: The probability of dropping an attention weight, in training mode.
-        own_kernels: On Hopper, run large bf16 inputs with a head dimension of 64 on this project's faster kernels.
+        own_kernels: On Hopper, run large bf16 inputs with a head dimension of 64 or 128 on this project's kernels.
         window: A sliding window: the number of tokens that a query sees, itself included. It needs a causal mask.
     """
 

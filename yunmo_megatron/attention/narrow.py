@@ -1,14 +1,16 @@
-"""This project's Hopper kernels for causal attention with a head dimension of 64, as a `Kernel`.
+"""This project's Hopper kernels for causal attention: as a `Kernel` for heads of 64, and backwards also for 128.
 
-With heads this narrow, cuDNN reaches only 40% of the GPU's peak throughput.
+cuDNN reaches about 40% of the GPU's peak throughput with heads of 64, and half of it backwards with heads of 128.
 """
+
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from yunmo_megatron import hopper
 from yunmo_megatron.attention import cudnn
-from yunmo_megatron.attention.block import Attended, Block, Gradients
+from yunmo_megatron.attention.block import Attended, Block, Gradients, Kernel
 
 _LEAST_KEYS = 256 * 128
 """Summed over the batch and key-value heads. With fewer, the GPU idles while the longest backward programs finish."""
@@ -18,15 +20,15 @@ _LEAST_LOGITS = 1 << 27
 
 def supports(q: Tensor, k: Tensor, v: Tensor, block: Block) -> bool:
     """Whether these kernels can run the inputs, which are as for `Kernel.forward`, and are faster than cuDNN's."""
-    plain = (
-        block.causal
-        and block.documents is None
-        and not block.dropout
-        and not block.window_within(len(q))
-        and block.scale > 0
-    )
-    fits = q.shape[3] == v.shape[3] == 64 and len(q) % 128 == 0
-    large = k.shape[:3].numel() >= _LEAST_KEYS and q.shape[:3].numel() * len(k) >= _LEAST_LOGITS
+    return q.shape[3] == 64 and not block.window_within(len(q)) and supports_backward(q, k, v, block)
+
+
+def supports_backward(q: Tensor, k: Tensor, v: Tensor, block: Block) -> bool:
+    """The same for `backward` alone. It also takes heads of 128, and a sliding window."""
+    plain = block.causal and block.documents is None and not block.dropout and block.scale > 0
+    fits = q.shape[3] == v.shape[3] in (64, 128) and len(q) % 128 == 0
+    logits = q.shape[:3].numel() * min(len(k), 2 * (block.window or len(k)))
+    large = k.shape[:3].numel() >= _LEAST_KEYS and logits >= _LEAST_LOGITS
     allowed = block.own_kernels and not torch.are_deterministic_algorithms_enabled()  # atomic adds vary in order
     return plain and fits and large and allowed and hopper.obstacle(q.device, q.dtype) is None
 
@@ -44,4 +46,18 @@ def backward(dout: Tensor, q: Tensor, k: Tensor, v: Tensor, block: Block, saved:
     """See `Kernel.backward`."""
     from yunmo_megatron.hopper.attention_backward import attention_backward
 
-    return attention_backward(dout, q, k, v, saved.out, saved.lse, block.scale)
+    return attention_backward(dout, q, k, v, saved.out, saved.lse, block.scale, block.window)
+
+
+@dataclass(frozen=True)
+class OwnBackward:
+    """A `Kernel` that is `kernel`, but for the backward passes that `supports_backward` accepts."""
+
+    kernel: Kernel
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, block: Block) -> Attended:
+        return self.kernel.forward(q, k, v, block)
+
+    def backward(self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, block: Block, saved: Attended) -> Gradients:
+        run = backward if supports_backward(q, k, v, block) else self.kernel.backward
+        return run(dout, q, k, v, block, saved)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from yunmo_megatron.attention import cudnn, flash
 from yunmo_megatron.attention.block import PADDING_LSE, Attended, Block, Gradients, Kernel
+from yunmo_megatron.attention.narrow import OwnBackward
 from yunmo_megatron.attention.triangles import LEAST_WINDOW, Triangles
 from yunmo_megatron.sequence import Documents
 
@@ -69,9 +70,8 @@ def backward(dout: Tensor, q: Tensor, k: Tensor, v: Tensor, block: Block, saved:
     if count := _batchable_documents(block):
         lse = saved.lse[0].unflatten(1, (count, -1)).transpose(0, 1)
         dout, q, k, v, out = (_as_batch(t, count) for t in (dout, q, k, v, saved.out))
-        dq, dk, dv = for_one_document(len(q), block).backward(
-            dout, q, k, v, replace(block, documents=None), Attended(out, lse, saved.rng)
-        )
+        batch = replace(block, documents=None, own_kernels=False)  # ours would first have to copy these views
+        dq, dk, dv = for_one_document(len(q), batch).backward(dout, q, k, v, batch, Attended(out, lse, saved.rng))
         return _as_packed(dq), _as_packed(dk), _as_packed(dv)
     parts = []
     for (run, kernel, run_block), rng in zip(_kernel_calls(block), saved.rng, strict=True):
@@ -89,8 +89,10 @@ def backward(dout: Tensor, q: Tensor, k: Tensor, v: Tensor, block: Block, saved:
 def for_one_document(tokens: int, block: Block) -> Kernel:
     """The fastest kernel for a batch of documents of so many tokens each, given that cuDNN supports them."""
     if block.window is None or block.window >= tokens:
-        return cudnn
-    return Triangles(cudnn) if LEAST_WINDOW <= block.window <= tokens // 2 else flash
+        kernel: Kernel = cudnn
+    else:
+        kernel = Triangles(cudnn) if LEAST_WINDOW <= block.window <= tokens // 2 else flash
+    return OwnBackward(kernel) if block.own_kernels else kernel
 
 
 def _documents(block: Block) -> Documents:

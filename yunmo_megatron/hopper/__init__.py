@@ -4,7 +4,7 @@ A training step holds such a GPU at its power limit, so a pass over memory is ne
 These kernels remove passes that cuBLAS and cuDNN cannot. Each has a portable counterpart, for all other cases.
 
 - `product`: a matrix product with a custom epilogue, on which `swiglu` and `softmax` (the loss) are built.
-- `attention_forward`, `attention_backward`: causal attention for a head dimension of 64.
+- `attention_forward`, `attention_backward`: causal attention for heads of 64, and backwards also of 128.
 - `symmetric`: a chain of symmetric products in one launch, in fp16, for Muon.
 - `experts`: all of a rank's SwiGLU experts, as grouped `product`s over `groups`, and `expert_gradients`.
 - `shared`: shared-memory buffers and barriers. `instructions`: cheaper conversions.
