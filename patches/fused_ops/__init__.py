@@ -13,6 +13,7 @@ from yunmo_patches.fused_ops import (
     optimizer,
     rotary,
     router,
+    samples,
     start_up,
     swiglu,
     weight_gradients,
@@ -34,7 +35,7 @@ patch = Patch(
     },
 )
 patch.estimate(estimate_kernels)
-_PARTS = start_up, weight_gradients, norm, rotary, swiglu, experts, router, mla, kda, optimizer
+_PARTS = start_up, weight_gradients, norm, rotary, swiglu, experts, router, mla, kda, samples, optimizer
 patch.include(*(part.changes for part in _PARTS))
 
 
