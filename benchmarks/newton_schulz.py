@@ -76,12 +76,15 @@ def measure(count: int, rows: int, columns: int, ceiling: float, rivals: dict[st
     left, right = (torch.linalg.qr(torch.randn(size, rows, device="cuda")).Q for size in (rows, columns))
     decaying = (left.double() / torch.arange(1, rows + 1, device="cuda") @ right.double().T).float()
     exact, ours = in_fp64(decaying), times.pop("ours")
+    floor = count * flops(Matrix(rows, columns)) / ceiling / 1e9
+    in_a_row = median_ms({"ours": lambda: [newton_schulz(matrices).shape for _ in range(10)]}, 3)["ours"] / 10
     return {
         "matrices": f"{count} of {rows} x {columns}",
         "ours, ms": ours,
         **times,
         "speed-up": min(times.values(), default=torch.nan) / ours,
-        "over FLOP floor": ours / (count * flops(Matrix(rows, columns)) / ceiling / 1e9),
+        "over FLOP floor": ours / floor,
+        "the same, ten calls in a row": in_a_row / floor,
         "error": relative_error(newton_schulz(decaying), exact),
         "peer's error": relative_error(peer(decaying), exact),
     }
