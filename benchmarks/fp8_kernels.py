@@ -11,7 +11,7 @@ from triton.testing import do_bench
 
 from benchmarks.report import Report, Row, arguments
 from yunmo_megatron import fp8
-from yunmo_megatron.fp8 import gpu
+from yunmo_megatron.fp8 import cublas, gpu
 from yunmo_megatron.fp8.operands import E4M3, Granularity, Quantized
 from yunmo_megatron.fp8.projection import add_weight_gradient
 from yunmo_megatron.fp8.rows import Rows
@@ -102,6 +102,7 @@ def products(outer: int, inner: int) -> Iterator[Row]:
         }
         if recipe == "tensorwise":
             works["the same, in the product"] = partial(works["weight's gradient, added"], in_product=True)
+            works["forward, our choice of kernel"] = partial(cublas.fast_product, qx.plain, qweight.plain)
         yield rates(f"{outer} x {inner}, {recipe}", flops, works)
 
 

@@ -37,8 +37,8 @@ patch = Patch(
         "fast_input_gradients": Option(
             False, "Tensor cores keep the whole sum for an input's gradient, as they do in the forward pass"
         ),
-        "add_in_product": Option(
-            True, "With a scale a tensor, cuBLASLt adds weight gradients straight to their buffers"
+        "call_cublaslt": Option(
+            True, "Call cuBLASLt directly, for faster forward products and to add weight gradients to their buffers"
         ),
         "replay_experts": Option(
             True, "With all experts on one rank and no recompute, the backward pass repeats their first product"

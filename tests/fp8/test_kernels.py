@@ -73,7 +73,7 @@ def test_what_cublaslt_is_told_describes_the_weights_gradient():
         for width, form in ((128, quantizer.gradient_format), (256, quantizer.format))
     )
     assert cublas.can_add(total, dout, x) and not cublas.can_add(total[:100], dout, x)
-    plan = cublas.Plan(128, 256, 512, dout.data.dtype, x.data.dtype)
+    plan = cublas.Plan(128, 256, 512, dout.data.dtype, x.data.dtype, total.dtype)
     assert [attribute("MatmulDesc", plan.operation, number, ctypes.c_int()) for number in (3, 4)] == [1, 0]
     as_described(plan.c, total).add_(as_described(plan.a, x.data).T @ as_described(plan.b, dout.data))
     assert_close(total * x.scales * dout.scales, reference.product(dout, x, torch.float32, fast=False), 1e-6)

@@ -54,7 +54,7 @@ def test_the_patch_takes_megatrons_flags_and_keeps_our_layers():
         "format": "e4m3",
         "output_layer": True,
         "fast_input_gradients": False,
-        "add_in_product": True,
+        "call_cublaslt": True,
         "replay_experts": True,
     }
     assert not run.backend.uses_te and "fp8" in run.features and not plan.notes

@@ -93,6 +93,23 @@ def test_cublaslt_adds_a_weights_gradient_in_place(gradients):
     assert_close(buffer, expected, 1e-3)
 
 
+@pytest.mark.parametrize("form", ["format", "gradient_format"])
+@pytest.mark.parametrize(("tokens", "width", "depth"), [(100, 128, 128), (5000, 1100, 384), (16_384, 6144, 4096)])
+def test_cublaslts_faster_kernels_give_pytorchs_bits(form, tokens, width, depth):
+    """The memory that the result gets is full of NaN. Scales change between calls."""
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+    quantizer, rows = fp8.Quantizer(gradients="e5m2"), Rows.equal(1, tokens, CUDA)
+    for size in (1e-2, 1e2):
+        weight, source = size * random(width, depth), Matrices([size * random(tokens, depth)])
+        x = quantizer.quantize(source, rows, weight, "input", getattr(quantizer, form)).plain
+        weight = quantizer.weights([weight], 1).plain
+        expected = gpu.product(x, weight, torch.bfloat16, fast=True)
+        torch.full_like(expected, torch.nan)
+        assert cublas.can_multiply(x, weight, torch.bfloat16)
+        assert torch.equal(cublas.fast_product(x, weight), expected)
+
+
 @recipes
 @pytest.mark.parametrize(
     "name",

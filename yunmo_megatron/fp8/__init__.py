@@ -7,7 +7,7 @@ to save or to rewind: a recomputation, or a run that resumes, rounds exactly as 
 - `linear`, `swiglu`, `routed`, `output_layer`: the operations.
 - `operands`, `rows`, `sources`: what is quantized, and into what. `exchange`: tensor-parallel communication.
 - `reference` is plain PyTorch, for the CPU and as the oracle of `gpu`, which launches the two files of kernels.
-- `cublas`: the one product that PyTorch does not offer.
+- `cublas`: two products that PyTorch does not offer.
 """
 
 from yunmo_megatron.fp8.exchange import Exchange

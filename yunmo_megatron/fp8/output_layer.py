@@ -5,7 +5,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from yunmo_megatron.fp8 import operands
-from yunmo_megatron.fp8.projection import add_weight_gradient
+from yunmo_megatron.fp8.projection import add_weight_gradient, multiply
 from yunmo_megatron.fp8.quantizer import Quantizer, operations_for
 from yunmo_megatron.fp8.rows import Rows
 from yunmo_megatron.fp8.sources import Matrices
@@ -29,7 +29,8 @@ class Fp8OutputProducts:
     def logits(self, hidden: Tensor, weight: Tensor) -> Tensor:
         quantizer, rows = self.quantizer, Rows.equal(1, len(hidden), hidden.device)
         x, _ = quantizer.quantize(Matrices([hidden]), rows, weight, "input", quantizer.format, transposed=False)
-        out = operations_for(weight).product(x, quantizer.weights([weight], 1).plain, hidden.dtype, fast=True)
+        assert x is not None
+        out = multiply(quantizer, x, quantizer.weights([weight], 1).plain, hidden.dtype, fast=True)
         return rows.trim(out, len(weight))
 
     def backpropagate(
@@ -47,5 +48,5 @@ class Fp8OutputProducts:
             if dweight is not None and transposed is not None:
                 _, x = quantizer.quantize(Matrices([hidden]), rows, weight, "scaled", quantizer.format, plain=False)
                 assert x is not None
-                add_weight_gradient(dweight, transposed, x, in_product=quantizer.add_in_product)
+                add_weight_gradient(dweight, transposed, x, in_product=quantizer.call_cublaslt)
             del plain, transposed

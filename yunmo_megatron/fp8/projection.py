@@ -101,13 +101,13 @@ class Projection:
 
     def _multiply(self, left: Operand, right: Operand | None, forward: bool, trim_to: int | None) -> Tensor:
         fast = forward or self.quantizer.fast_input_gradients
-        out = self.operations.product(left, right, self.weight.dtype, fast=fast)
+        out = multiply(self.quantizer, left, right, self.weight.dtype, fast=fast)
         return out if trim_to is None else self.rows.trim(out, trim_to)
 
     def weight_gradients(self, dout: Operand, x: Operand) -> list[Tensor | None]:
         """From transposed operands. The result is what autograd is to get for each weight."""
         gradient = WeightGradient(self.weight)
-        add_weight_gradient(gradient.total, dout, x, self.parts, in_product=self.quantizer.add_in_product)
+        add_weight_gradient(gradient.total, dout, x, self.parts, in_product=self.quantizer.call_cublaslt)
         return [gradient.finish(exclusive=self.exclusive)]
 
 
@@ -148,6 +148,14 @@ def expert_projections(
     kind = ExpertProjection if watched else UnwatchedExpertProjection
     first, second = kind(quantizer, gates_and_ups, rows, 2, exclusive), kind(quantizer, downs, rows, 1, exclusive)
     return first, second, weights if watched else ()
+
+
+def multiply(quantizer: Quantizer, left: Operand, right: Operand | None, dtype: torch.dtype, *, fast: bool) -> Tensor:
+    """`left @ right.T`. With `fast`, tensor cores keep the whole sum."""
+    assert right is not None
+    if fast and quantizer.call_cublaslt and cublas.can_multiply(left, right, dtype):
+        return cublas.fast_product(left, right)
+    return operations_for(left.data).product(left, right, dtype, fast=fast)
 
 
 def add_weight_gradient(total: Tensor, dout: Operand, x: Operand, parts: int = 1, *, in_product: bool = False) -> None:

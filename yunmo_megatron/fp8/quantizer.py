@@ -59,8 +59,8 @@ class Quantizer:
         gradients: The format of gradients; weights and activations are always E4M3. E5M2 has more range and a bit
             less precision, and needs a scale a tensor.
         fast_input_gradients: Whether tensor cores keep the whole sum for an input's gradient, as in the forward pass.
-        add_in_product: Whether a weight's gradient is added to its buffer by the product itself, through cuBLASLt.
-            It applies on a GPU, with a scale a tensor, to weights whose sizes are multiples of 128.
+        call_cublaslt: Whether to call cuBLASLt directly, on a GPU with a scale a tensor. Forward products then get
+            faster kernels, and a weight's gradient is added to its buffer by the product itself.
     """
 
     def __init__(
@@ -69,14 +69,14 @@ class Quantizer:
         gradients: Literal["e4m3", "e5m2"] = "e4m3",
         *,
         fast_input_gradients: bool = False,
-        add_in_product: bool = False,
+        call_cublaslt: bool = False,
     ) -> None:
         if recipe not in ("tensorwise", "blockwise"):
             raise ValueError(f"recipe must be 'tensorwise' or 'blockwise', got {recipe!r}")
         allowed = ("e4m3",) if recipe == "blockwise" else ("e4m3", "e5m2")
         if gradients not in allowed:
             raise ValueError(f"{recipe} gradients must be {' or '.join(allowed)}, got {gradients!r}")
-        self.recipe, self.fast_input_gradients, self.add_in_product = recipe, fast_input_gradients, add_in_product
+        self.recipe, self.fast_input_gradients, self.call_cublaslt = recipe, fast_input_gradients, call_cublaslt
         self.format = operands.E4M3
         self.gradient_format = operands.E5M2 if gradients == "e5m2" else operands.E4M3
         self._weights: dict[Hashable, _Cached] | None = None

@@ -33,7 +33,7 @@ def quantizer_of(settings: Settings) -> fp8.Quantizer:
             recipe,
             gradient_format(options, settings.patches, settings.run),
             fast_input_gradients=options["fast_input_gradients"],
-            add_in_product=options["add_in_product"],
+            call_cublaslt=options["call_cublaslt"],
         )
         settings.note(f"{recipe}, gradients in {'E5M2' if quantizer.gradient_format != quantizer.format else 'E4M3'}")
         if options["output_layer"]:
