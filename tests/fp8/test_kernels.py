@@ -6,6 +6,7 @@ import os
 import re
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -77,3 +78,12 @@ def test_what_cublaslt_is_told_describes_the_weights_gradient():
     assert [attribute("MatmulDesc", plan.operation, number, ctypes.c_int()) for number in (3, 4)] == [1, 0]
     as_described(plan.c, total).add_(as_described(plan.a, x.data).T @ as_described(plan.b, dout.data))
     assert_close(total * x.scales * dout.scales, reference.product(dout, x, torch.float32, fast=False), 1e-6)
+
+
+@pytest.mark.skipif(torch.version.cuda is None, reason="this PyTorch comes without cuBLASLt")
+def test_threads_do_not_share_the_descriptor_that_holds_the_scales():
+    weight = fp8.Quantizer().weights([torch.randn(128, 128)], 1).plain
+    problem = torch.zeros(128, 128), weight, weight
+    with ThreadPoolExecutor(1) as pool:
+        other = pool.submit(cublas._plan_for, *problem).result()
+    assert cublas._plan_for(*problem) is cublas._plan_for(*problem) is not other

@@ -94,7 +94,10 @@ def test_cublaslt_adds_a_weights_gradient_in_place(gradients):
 
 
 @pytest.mark.parametrize("form", ["format", "gradient_format"])
-@pytest.mark.parametrize(("tokens", "width", "depth"), [(100, 128, 128), (5000, 1100, 384), (16_384, 6144, 4096)])
+@pytest.mark.parametrize(
+    ("tokens", "width", "depth"),
+    [(100, 128, 128), (5000, 1100, 384), (128, 4096, 14_336), (2048, 4096, 14_336), (16_384, 6144, 4096)],
+)
 def test_cublaslts_faster_kernels_give_pytorchs_bits(form, tokens, width, depth):
     """The memory that the result gets is full of NaN. Scales change between calls."""
     if torch.cuda.get_device_capability() != (9, 0):

@@ -5,6 +5,7 @@ One adds into an fp32 matrix. The other picks a faster kernel than the one that 
 
 import ctypes
 import functools
+import threading
 from ctypes import byref, c_float, c_int, c_int8, c_int64, c_size_t, c_uint32, c_uint64, c_void_p
 
 import torch
@@ -19,7 +20,8 @@ _TRANSPOSE_A, _SCALE_A, _SCALE_B, _FAST_ACCUMULATION = 3, 17, 18, 25
 _TILE, _CUSTOM_OPTION = 1, 5
 _WORKSPACE_LIMIT, _ALIGNMENT_C, _ALIGNMENT_D = 1, 7, 8
 _WORKSPACE_BYTES, _ALIGNMENT = 32 << 20, 16
-_CANDIDATES = 12
+_CANDIDATES, _LEAST_ENTRIES = 12, 1 << 23
+"""A result with fewer entries keeps cuBLASLt's first kernel, which may use small tiles or split the sum."""
 _FASTER_TILES, _FASTER_OPTIONS = {20, 29, 165, 197, 201}, {1, 2}
 """What marks the faster kernels on Hopper: tiles from 112 x 128 to 176 x 128, with one of two custom options.
 
@@ -70,6 +72,7 @@ class Plan:
         self, rows: int, columns: int, depth: int, left: torch.dtype, right: torch.dtype, out: torch.dtype
     ) -> None:
         self.adds = out == torch.float32
+        self.candidates = 1 if self.adds or rows * columns < _LEAST_ENTRIES else _CANDIDATES
         self.operation = _create("MatmulDesc", c_int(_COMPUTE_IN_FP32), c_int(_TYPES[torch.float32]))
         _set("MatmulDesc", self.operation, _TRANSPOSE_A, c_int(_TRANSPOSED))
         _set("MatmulDesc", self.operation, _FAST_ACCUMULATION, c_int8(not self.adds))
@@ -108,7 +111,7 @@ class Plan:
         """A `cublasLtMatmulHeuristicResult_t`: 96 bytes, which begin with the algorithm."""
         results, found = (c_uint64 * 12 * _CANDIDATES)(), c_int()
         problem = handle, self.operation, self.a, self.b, self.c, self.c, self.preference
-        _call("MatmulAlgoGetHeuristic", *problem, 1 if self.adds else _CANDIDATES, results, byref(found))
+        _call("MatmulAlgoGetHeuristic", *problem, self.candidates, results, byref(found))
         if not found.value:
             raise RuntimeError("cuBLASLt has no kernel for this FP8 product here. Switch off call_cublaslt.")
         return next(filter(_is_faster, results[: found.value]), results[0])
@@ -122,11 +125,13 @@ def _is_faster(choice: "ctypes.Array[c_uint64]") -> bool:
 
 
 def _plan_for(out: Tensor, left: Operand, right: Operand) -> Plan:
-    return _plan(out.device, *out.shape, left.data.shape[1], left.data.dtype, right.data.dtype, out.dtype)
+    """Each thread has its own, since a plan holds the addresses of the scales during a call."""
+    dtypes = left.data.dtype, right.data.dtype, out.dtype
+    return _plan(threading.get_ident(), out.device, *out.shape, left.data.shape[1], *dtypes)
 
 
 @functools.lru_cache(maxsize=256)
-def _plan(device: torch.device, rows: int, columns: int, depth: int, *dtypes: torch.dtype) -> Plan:
+def _plan(thread: int, device: torch.device, rows: int, columns: int, depth: int, *dtypes: torch.dtype) -> Plan:
     return Plan(rows, columns, depth, *dtypes)
 
 
