@@ -130,6 +130,11 @@ def test_attention_on_long_packed_documents(backward_calls, window):
     assert backward_calls == [5120] * 2
 
 
+def test_equal_documents_stay_with_cudnn_as_a_strided_batch(backward_calls):
+    check_alone("grouped", 5120, 1, [2560] * 2, "cuda")
+    assert not backward_calls
+
+
 @pytest.mark.parametrize("spread", [1, 8], ids=["even", "peaked"])
 def test_the_gradients_of_heads_of_128_are_about_as_near_fp64s_as_cudnns(backward_calls, spread):
     """Ours round the attention weights to bf16 before they multiply the weights' gradient."""

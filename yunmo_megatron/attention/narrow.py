@@ -51,7 +51,10 @@ def backward(dout: Tensor, q: Tensor, k: Tensor, v: Tensor, block: Block, saved:
 
 @dataclass(frozen=True)
 class OwnBackward:
-    """A `Kernel` that is `kernel`, but for the backward passes that `supports_backward` accepts."""
+    """A `Kernel` that is `kernel`, but for the backward passes that `supports_backward` accepts.
+
+    Strided queries stay with cuDNN, which reads them in place: copying them would cost more than our kernel saves.
+    """
 
     kernel: Kernel
 
@@ -59,5 +62,6 @@ class OwnBackward:
         return self.kernel.forward(q, k, v, block)
 
     def backward(self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, block: Block, saved: Attended) -> Gradients:
-        run = backward if supports_backward(q, k, v, block) else self.kernel.backward
+        pays = q.is_contiguous() or block.window_within(len(q))
+        run = backward if pays and supports_backward(q, k, v, block) else self.kernel.backward
         return run(dout, q, k, v, block, saved)

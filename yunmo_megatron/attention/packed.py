@@ -70,8 +70,9 @@ def backward(dout: Tensor, q: Tensor, k: Tensor, v: Tensor, block: Block, saved:
     if count := _batchable_documents(block):
         lse = saved.lse[0].unflatten(1, (count, -1)).transpose(0, 1)
         dout, q, k, v, out = (_as_batch(t, count) for t in (dout, q, k, v, saved.out))
-        batch = replace(block, documents=None, own_kernels=False)  # ours would first have to copy these views
-        dq, dk, dv = for_one_document(len(q), batch).backward(dout, q, k, v, batch, Attended(out, lse, saved.rng))
+        dq, dk, dv = for_one_document(len(q), block).backward(
+            dout, q, k, v, replace(block, documents=None), Attended(out, lse, saved.rng)
+        )
         return _as_packed(dq), _as_packed(dk), _as_packed(dv)
     parts = []
     for (run, kernel, run_block), rng in zip(_kernel_calls(block), saved.rng, strict=True):

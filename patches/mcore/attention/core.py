@@ -40,8 +40,9 @@ def with_fused_core(submodules: Submodules, config: TransformerConfig, settings:
     settings.note("cuDNN; FlashAttention for short documents" if fast else "PyTorch reference, in strips")
     if not settings.options["own_kernels"]:
         return dataclasses.replace(submodules, core_attention=_CoreOnTorchKernels)
-    if config.kv_channels == 64 and not hopper.obstacle(torch.device(settings.device), config.params_dtype):
-        settings.note("our Hopper kernels for large unpacked batches")
+    suits = config.kv_channels in (64, 128) and not config.multi_latent_attention
+    if suits and not hopper.obstacle(torch.device(settings.device), config.params_dtype):
+        settings.note("our Hopper kernels for large inputs")
     return dataclasses.replace(submodules, core_attention=CoreAttention)
 
 
