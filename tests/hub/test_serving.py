@@ -164,6 +164,8 @@ def test_the_older_spellings_alone_describe_the_same_model(tmp_path, name):
     assert convert("import-hf", tmp_path / "in", "--output", tmp_path / "ours") == 0
     assert convert("export-hf", tmp_path / "ours", "--output", out, "--tokenizer", "bytes") == 0
     config = json.loads((out / "config.json").read_text())
+    if config["model_type"] == "kimi_linear":  # vLLM finds the layers by these
+        assert config["linear_attn_config"]["kda_layers"] and "first_k_dense_replace" in config
     newer = {"rope_parameters", "dtype", "layer_types", "mlp_layer_types", "num_mtp_layers"}
     if "linear_num_key_heads" in config:  # Qwen3-Next has had no other spelling
         newer.remove("layer_types")
