@@ -91,19 +91,10 @@ class Plan:
         _set("MatmulDesc", self.operation, _SCALE_A, _address(right.scales))
         _set("MatmulDesc", self.operation, _SCALE_B, _address(left.scales))
         choice = self._choice = self._choice or self._choose(handle)
-        workspace = total.new_empty(_WORKSPACE_BYTES, dtype=torch.uint8)
+        keep, workspace = byref(c_float(self.adds)), total.new_empty(_WORKSPACE_BYTES, dtype=torch.uint8)
         _call(
             *("Matmul", handle, self.operation, one, _address(right.data), self.a, _address(left.data), self.b),
-            *(
-                byref(c_float(self.adds)),
-                out,
-                self.c,
-                out,
-                self.c,
-                choice,
-                _address(workspace),
-                c_size_t(_WORKSPACE_BYTES),
-            ),
+            *(keep, out, self.c, out, self.c, choice, _address(workspace), c_size_t(_WORKSPACE_BYTES)),
             c_void_p(torch.cuda.current_stream().cuda_stream),
         )
 
