@@ -97,11 +97,12 @@ def test_logits_and_gradients_are_those_of_transformers_and_the_way_back_is_exac
     assert_close(actual, {name: theirs[name] for name in actual}, 1e-4)
 
 
-@pytest.mark.parametrize("name", ["kimi", "mixtral", "qwen3-moe-mixed", "deepseek", "qwen3-next"])
+@pytest.mark.parametrize("name", ["kimi", "mixtral", "qwen3-moe-mixed", "deepseek", "qwen3-next", "mistral", "qwen3.5"])
 def test_an_imported_model_trains_with_muonclip_under_pipeline_and_expert_parallelism(tmp_path, name):
     saved_model(name, tmp_path / "in")
     assert convert("import-hf", tmp_path / "in", "--output", tmp_path / "ours") == 0
-    assert_equivalent(f"--recipe {tmp_path}/ours/recipe.yaml {SMALL} --vocab-size 300 --patch muonclip {PP} 2 {EP} 2")
+    layout = f"{PP} 2" if name in ("mistral", "qwen3.5") else f"{PP} 2 {EP} 2"
+    assert_equivalent(f"--recipe {tmp_path}/ours/recipe.yaml {SMALL} --vocab-size 300 --patch muonclip {layout}")
 
 
 @pytest.mark.parametrize(
