@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from tests import oracles
 from tests.attention.cases import assert_max_logits, check_alone
-from tests.compare import assert_close, with_gradients
+from tests.compare import assert_close, relative_error, with_gradients
 from tests.memory.cases import check_loss
 from yunmo_megatron.attention import FusedAttention, MaxLogits, cudnn, narrow
 from yunmo_megatron.attention.block import Block
@@ -31,12 +31,16 @@ def poisoned_memory():
 
 @pytest.fixture
 def backward_calls(monkeypatch):
-    """The tokens of each call of our attention's backward kernel. It takes any size, so that the oracle fits."""
+    """The tokens of each call of our attention's backward kernel. It takes few logits, so that the oracle fits."""
     calls, real = [], narrow.backward
     monkeypatch.setattr(narrow, "backward", lambda dout, *rest: calls.append(len(dout)) or real(dout, *rest))
     monkeypatch.setattr(narrow, "_LEAST_LOGITS", 0)
-    monkeypatch.setattr(narrow, "_LEAST_KEYS", 0)
     return calls
+
+
+@pytest.fixture
+def few_keys(monkeypatch):
+    monkeypatch.setattr(narrow, "_LEAST_KEYS", 0)
 
 
 def normal(*shape, scale=1.0):
@@ -97,8 +101,8 @@ def test_the_loss_on_logits_of_any_size(spread, offset):
 @pytest.mark.parametrize("width", [64, 128])
 def test_attention(backward_calls, width, tokens, batch, heads, groups):
     q, kv = normal(tokens, batch, heads, width, scale=2), normal(tokens, batch, groups, 2 * width)
-    ours = narrow if width == 64 else narrow.OwnBackward(cudnn)
-    assert kernel_for(q, *kv.chunk(2, -1), Block(scale=0.125, causal=True, own_kernels=True)) == ours
+    chosen = narrow if width == 64 else narrow.OwnBackward(cudnn)
+    assert kernel_for(q, *kv.chunk(2, -1), Block(scale=0.125, causal=True, own_kernels=True)) == chosen
     assert kernel_for(q, *kv.chunk(2, -1), Block(scale=0.125, causal=True)) is cudnn
     seen = MaxLogits.empty(heads, 9.0, "cuda")
     ours = partial(with_gradients, lambda q, kv: FusedAttention()(q, *kv.chunk(2, -1), max_logits=seen), q, kv)
@@ -114,7 +118,7 @@ def test_attention(backward_calls, width, tokens, batch, heads, groups):
 
 
 @pytest.mark.parametrize(("width", "heads"), [(64, 8), (128, 8), (128, 2)])
-def test_attention_in_a_window(backward_calls, width, heads):
+def test_attention_in_a_window(backward_calls, few_keys, width, heads):
     """A window's far edge falls at each kind of place in a block of 64, or beyond the sequence."""
     inputs = normal(2176, 2, heads, width, scale=2), normal(2176, 2, 2, width), normal(2176, 2, 2, width)
     for window in (windows := [2, 63, 64, 65, 66, 127, 129, 200, 1024, 1025, 1087, 2100, 2175, 2176, 5000]):
@@ -124,24 +128,24 @@ def test_attention_in_a_window(backward_calls, width, heads):
 
 
 @pytest.mark.parametrize("window", [None, 1024])
-def test_attention_on_long_packed_documents(backward_calls, window):
+def test_attention_on_long_packed_documents(backward_calls, few_keys, window):
     """Each is extended to a standard length: the first by the tokens after it, the last by zeros."""
     check_alone("grouped", 9220, 1, [300, 4200, 620, 4100], "cuda", window)
     assert backward_calls == [5120] * 2
 
 
-def test_equal_documents_stay_with_cudnn_as_a_strided_batch(backward_calls):
+def test_equal_documents_stay_with_cudnn_as_a_strided_batch(backward_calls, few_keys):
     check_alone("grouped", 5120, 1, [2560] * 2, "cuda")
     assert not backward_calls
 
 
 @pytest.mark.parametrize("spread", [1, 8], ids=["even", "peaked"])
-def test_the_gradients_of_heads_of_128_are_about_as_near_fp64s_as_cudnns(backward_calls, spread):
+def test_the_gradients_of_heads_of_128_are_about_as_near_fp64s_as_cudnns(backward_calls, few_keys, spread):
     """Ours round the attention weights to bf16 before they multiply the weights' gradient."""
     inputs = normal(4096, 1, 8, 128, scale=spread), normal(4096, 1, 2, 128), normal(4096, 1, 2, 128)
     exact = with_gradients(oracles.attention, *(tensor.double() for tensor in inputs))
     ours, theirs = (
-        [float(torch.dist(a.double(), b) / b.norm()) for a, b in zip(with_gradients(f, *inputs), exact, strict=True)]
+        [relative_error(a, b) for a, b in zip(with_gradients(f, *inputs), exact, strict=True)]
         for f in (FusedAttention(), FusedAttention(own_kernels=False))
     )
     print("errors of the output, dq, dk and dv:", ours, "cuDNN's:", theirs)
