@@ -104,7 +104,7 @@ def gpu(monkeypatch):
         monkeypatch.setattr(torch.version, "hip", hip)
         return torch.device("cuda", 0)
 
-    for module, name in ((hopper, "obstacle"), (operations, "has_copy_engine")):
+    for module, name in ((hopper, "is_hopper"), (hopper, "obstacle"), (operations, "has_copy_engine")):
         monkeypatch.setattr(module, name, getattr(module, name).__wrapped__)  # without its cache
     return pretend
 

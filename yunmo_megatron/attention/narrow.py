@@ -46,7 +46,7 @@ def backward(dout: Tensor, q: Tensor, k: Tensor, v: Tensor, block: Block, saved:
     """See `Kernel.backward`."""
     from yunmo_megatron.hopper.attention_backward import attention_backward
 
-    return attention_backward(dout, q, k, v, saved.out, saved.lse, block.scale, block.window)
+    return attention_backward(dout, q, k, v, saved.out, saved.lse, block.scale, block.window_within(len(q)))
 
 
 @dataclass(frozen=True)

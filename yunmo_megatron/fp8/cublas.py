@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from yunmo_megatron.fp8.operands import Operand
+from yunmo_megatron.hopper import is_hopper
 
 # The values of cublasLt.h's enumerations.
 _TYPES = {torch.float32: 0, torch.bfloat16: 14, torch.float8_e4m3fn: 28, torch.float8_e5m2: 29}
@@ -44,7 +45,7 @@ def add_product(total: Tensor, left: Operand, right: Operand) -> None:
 def can_multiply(left: Operand, right: Operand, dtype: torch.dtype) -> bool:
     """Whether `fast_product` takes these operands, and gives this dtype."""
     plain = all(own.granularity == "tensor" and own.data.is_contiguous() and len(own.data) for own in (left, right))
-    return plain and dtype == torch.bfloat16 and left.data.is_cuda and _is_hopper(left.data.device)
+    return plain and dtype == torch.bfloat16 and is_hopper(left.data.device)
 
 
 def fast_product(left: Operand, right: Operand) -> Tensor:
@@ -53,11 +54,6 @@ def fast_product(left: Operand, right: Operand) -> Tensor:
     with torch.cuda.device(out.device):
         _plan_for(out, left, right).run(out, left, right)
     return out
-
-
-@functools.cache
-def _is_hopper(device: torch.device) -> bool:
-    return torch.cuda.get_device_capability(device) == (9, 0)
 
 
 class Plan:

@@ -21,9 +21,14 @@ compiler inserts change between releases. `docs/installing.md` says how to add o
 
 
 @functools.cache
+def is_hopper(device: torch.device) -> bool:
+    return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) == (9, 0)
+
+
+@functools.cache
 def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
     """The reason that these kernels cannot run on such tensors, or None if they can. Ask before importing them."""
-    if device.type != "cuda" or torch.version.hip or torch.cuda.get_device_capability(device) != (9, 0):
+    if not is_hopper(device):
         return "not a Hopper card"
     if dtype != torch.bfloat16:
         return "not bf16"

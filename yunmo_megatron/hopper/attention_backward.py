@@ -72,8 +72,7 @@ def attention_backward(
         _attention_backward[(groups * blocks // 2,)](
             *(tiles_of(tensor.view(len(q), -1), [64, width]) for tensor in (q, v, dout)),
             *(tiles_of(k.view(len(q), -1), [64, 64]), tiles_of(row_terms, [64]), dq_sums, dk, dv),
-            *(blocks, groups, max(1, 2 * _PROGRAMS_IN_ORDER // blocks), float(scale)),
-            *(window if window and window < len(q) else None, heads // groups),
+            *(blocks, groups, max(1, 2 * _PROGRAMS_IN_ORDER // blocks), float(scale), window, heads // groups),
             num_warps=4,
             maxnreg=168,
         )
