@@ -12,6 +12,7 @@ from tests.gpu.test_kda_kernels import BUSY
 from yunmo_megatron import fp8
 from yunmo_megatron.fp8 import cublas, gpu, reference
 from yunmo_megatron.fp8.operands import E4M3
+from yunmo_megatron.fp8.projection import multiply
 from yunmo_megatron.fp8.rows import Rows
 from yunmo_megatron.fp8.sources import Matrices, Normalized, Swiglu, SwigluGradient
 
@@ -32,6 +33,26 @@ def test_zeros_outliers_and_odd_sizes_are_quantized_bit_for_bit(form, granularit
 def test_non_finite_values_survive_and_underflows_are_counted():
     cases.check_non_finite_values_survive(gpu, CUDA)
     cases.check_underflows_are_counted(CUDA)
+
+
+def test_lookalike_calls_on_two_streams_and_in_a_graph_get_their_own_kernels_and_scales():
+    def check(matrix, quantized):
+        expected = reference.quantize(Matrices([matrix]), request)
+        assert_close([*map(reference.dequantize, quantized)], [*map(reference.dequantize, expected)], 0)
+
+    request, side = cases.request(Rows.equal(1, 100, CUDA), E4M3, "tensor", CUDA), torch.cuda.Stream()
+    for turn in range(600):
+        with torch.cuda.stream(side if turn % 2 else None):
+            x = random(100, 129 + turn % 3 * 15) * 4.0 ** -(turn % 7)
+            x = x[:, turn % 5 // 4 :][:, :128]
+            check(x, gpu.quantize(Matrices([x]), request))
+        torch.cuda.synchronize()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=side):
+        quantized = gpu.quantize(Matrices([x]), request)
+    for size in (1e3, 1e-3):
+        x.copy_(size * random(100, 128))
+        graph.replay()
+        check(x, quantized)
 
 
 @pytest.mark.parametrize("granularity", ["tensor", "vector"])
@@ -96,21 +117,21 @@ def test_cublaslt_adds_a_weights_gradient_in_place(gradients):
 @pytest.mark.parametrize("form", ["format", "gradient_format"])
 @pytest.mark.parametrize(
     ("tokens", "width", "depth"),
-    [(100, 128, 128), (5000, 1100, 384), (128, 4096, 14_336), (2048, 4096, 14_336), (16_384, 6144, 4096)],
+    [(100, 128, 128), (8000, 1100, 384), (128, 4096, 14_336), (2048, 4096, 14_336), (16_384, 6144, 4096)],
 )
 def test_cublaslts_faster_kernels_give_pytorchs_bits(form, tokens, width, depth):
     """The memory that the result gets is full of NaN. Scales change between calls."""
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs a Hopper GPU")
-    quantizer, rows = fp8.Quantizer(gradients="e5m2"), Rows.equal(1, tokens, CUDA)
+    quantizer, rows = fp8.Quantizer(gradients="e5m2", call_cublaslt=True), Rows.equal(1, tokens, CUDA)
     for size in (1e-2, 1e2):
         weight, source = size * random(width, depth), Matrices([size * random(tokens, depth)])
         x = quantizer.quantize(source, rows, weight, "input", getattr(quantizer, form)).plain
         weight = quantizer.weights([weight], 1).plain
         expected = gpu.product(x, weight, torch.bfloat16, fast=True)
         torch.full_like(expected, torch.nan)
-        assert cublas.can_multiply(x, weight, torch.bfloat16)
-        assert torch.equal(cublas.fast_product(x, weight), expected)
+        assert cublas.can_multiply(x, weight, torch.bfloat16) == (tokens > 128)
+        assert torch.equal(multiply(quantizer, x, weight, torch.bfloat16, fast=True), expected)
 
 
 @recipes

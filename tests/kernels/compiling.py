@@ -43,9 +43,23 @@ def launch_everything():
     kernels.normalized(square.float(), torch.float16)
     symmetric_chain(square, square[None], (chain.GRAM,))
     raise_max_logits(torch.zeros(8), 100.0, q, kv, lse, Block(scale=0.125, causal=True))
-    rotary.rotate(q, torch.zeros(256, 64))
+    for x in (q, q.clone(), q.half(), zeros(q.numel() + 1)[1:].view_as(q), zeros(256, 1, 8, 65)[..., :64]):
+        rotary.rotate(x, torch.zeros(256, 64))
     rows.add_rows(torch.zeros(256, 64), zeros(256, 64), index)
     experts._add_to_each(list(torch.zeros(2, 64, 64)), zeros(2, 64, 64))
+
+
+class Relaunch:
+    """What `launching.launch` keeps. A later call of the same form must be one that Triton compiles alike."""
+
+    def __init__(self, digest, digest_for):
+        self.digest, self.digest_for = digest, digest_for
+
+    def __getitem__(self, grid):
+        return self.check
+
+    def check(self, *arguments):
+        assert self.digest_for(*arguments) == self.digest, f"a form stands for two kernels: {arguments}"
 
 
 def main(launch):
@@ -59,7 +73,7 @@ def main(launch):
             multiplies = "wgmma.mma_async" in facts["ptx"]  # disassembling is slow, and only products lose operands
             facts["lost"] = lost_operands(disassemble(kernel.asm["cubin"])) if multiplies else []
             compiled[kernel.hash] = {"name": self.__name__, **facts}
-        return kernel
+        return Relaunch(kernel.hash, lambda *again: run(self, *again, warmup=True, **options).hash)
 
     triton.JITFunction.run = compile_only
     triton.knobs.compilation.always_compile = triton.knobs.nvidia.dump_ptxas_log = True

@@ -39,11 +39,11 @@ class Shared:
 
 
 class Descriptor:
-    layout = None
+    layout = padding = None
 
     def __init__(self, tensor, block_shape, layout):
         assert tensor.data_ptr() % 16 == 0 and all(s * tensor.element_size() % 16 == 0 for s in tensor.stride()[:-1])
-        self.tensor, self.block_shape, self.dtype = tensor.detach(), block_shape, _TYPES[tensor.dtype]
+        self.base, self.block_shape, self.dtype = tensor.detach(), block_shape, _TYPES[tensor.dtype]
 
 
 def allocate(dtype, shape, layout, value=None):
@@ -64,7 +64,7 @@ def expect(barrier, size, wanted=True):
 
 def load_tile(source, corner, barrier, buffer, wanted=True):
     if wanted:
-        part = source.tensor[tuple(slice(int(at), int(at) + n) for at, n in zip(corner, buffer.shape, strict=True))]
+        part = source.base[tuple(slice(int(at), int(at) + n) for at, n in zip(corner, buffer.shape, strict=True))]
         buffer.data[...] = 0
         bits = part.contiguous().view(-1).view(torch.uint8).numpy().view(buffer.data.dtype)
         buffer.data[tuple(map(slice, part.shape))] = bits.reshape(part.shape)

@@ -62,7 +62,7 @@ def test_the_kernels_of_kda_and_of_experts_compile(tmp_path):
 def test_every_kernel_compiles_with_its_barriers_and_without_stalls(tmp_path):
     """One test, so that parallel workers do not each compile."""
     compiled = compiled_by("tests.kernels.compiling", tmp_path)
-    assert len(compiled) == 20 and sum(kernel["name"] in GLUON for kernel in compiled) == 7
+    assert len(compiled) == 23 and sum(kernel["name"] in GLUON for kernel in compiled) == 7
     for kernel in compiled:
         name, log = kernel["name"], kernel["log"]
         assert kernel["shared"] <= 227 * 1024, name

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from yunmo_megatron.fp8.operands import Operand
 from yunmo_megatron.hopper import is_hopper
+from yunmo_megatron.hopper.launching import current_stream, on_device
 
 # The values of cublasLt.h's enumerations.
 _TYPES = {torch.float32: 0, torch.bfloat16: 14, torch.float8_e4m3fn: 28, torch.float8_e5m2: 29}
@@ -22,7 +23,7 @@ _TILE, _CUSTOM_OPTION = 1, 5
 _WORKSPACE_LIMIT, _ALIGNMENT_C, _ALIGNMENT_D = 1, 7, 8
 _WORKSPACE_BYTES, _ALIGNMENT = 32 << 20, 16
 _CANDIDATES, _LEAST_ENTRIES = 12, 1 << 23
-"""A result with fewer entries keeps cuBLASLt's first kernel, which may use small tiles or split the sum."""
+"""A result with fewer entries is left to PyTorch, whose kernel may use small tiles or split the sum."""
 _FASTER_TILES, _FASTER_OPTIONS = {20, 29, 165, 197, 201}, {1, 2}
 """What marks the faster kernels on Hopper: tiles from 112 x 128 to 176 x 128, with one of two custom options.
 
@@ -38,20 +39,21 @@ def can_add(total: Tensor, left: Operand, right: Operand) -> bool:
 
 def add_product(total: Tensor, left: Operand, right: Operand) -> None:
     """`total += left @ right.T` in one kernel, where `can_add` says so."""
-    with torch.cuda.device(total.device):
+    with on_device(total.device):
         _plan_for(total, left, right).run(total, left, right)
 
 
 def can_multiply(left: Operand, right: Operand, dtype: torch.dtype) -> bool:
     """Whether `fast_product` takes these operands, and gives this dtype."""
-    plain = all(own.granularity == "tensor" and own.data.is_contiguous() and len(own.data) for own in (left, right))
-    return plain and dtype == torch.bfloat16 and is_hopper(left.data.device)
+    plain = left.granularity == right.granularity == "tensor" and left.data.is_contiguous()
+    large = left.data.shape[0] * right.data.shape[0] >= _LEAST_ENTRIES
+    return plain and large and right.data.is_contiguous() and dtype == torch.bfloat16 and is_hopper(left.data.device)
 
 
 def fast_product(left: Operand, right: Operand) -> Tensor:
     """`left @ right.T` in bf16, with the whole sum kept in the tensor cores."""
-    out = left.data.new_empty(len(left.data), len(right.data), dtype=torch.bfloat16)
-    with torch.cuda.device(out.device):
+    out = left.data.new_empty(left.data.shape[0], right.data.shape[0], dtype=torch.bfloat16)
+    with on_device(out.device):
         _plan_for(out, left, right).run(out, left, right)
     return out
 
@@ -68,7 +70,7 @@ class Plan:
         self, rows: int, columns: int, depth: int, left: torch.dtype, right: torch.dtype, out: torch.dtype
     ) -> None:
         self.adds = out == torch.float32
-        self.candidates = 1 if self.adds or rows * columns < _LEAST_ENTRIES else _CANDIDATES
+        self.one, self.keep = byref(c_float(1)), byref(c_float(self.adds))
         self.operation = _create("MatmulDesc", c_int(_COMPUTE_IN_FP32), c_int(_TYPES[torch.float32]))
         _set("MatmulDesc", self.operation, _TRANSPOSE_A, c_int(_TRANSPOSED))
         _set("MatmulDesc", self.operation, _FAST_ACCUMULATION, c_int8(not self.adds))
@@ -83,22 +85,22 @@ class Plan:
         self._choice: ctypes.Array[c_uint64] | None = None
 
     def run(self, total: Tensor, left: Operand, right: Operand) -> None:
-        handle, one, out = c_void_p(torch.cuda.current_blas_handle()), byref(c_float(1)), _address(total)
+        handle, out = c_void_p(torch.cuda.current_blas_handle()), _address(total)
         _set("MatmulDesc", self.operation, _SCALE_A, _address(right.scales))
         _set("MatmulDesc", self.operation, _SCALE_B, _address(left.scales))
         choice = self._choice = self._choice or self._choose(handle)
-        keep, workspace = byref(c_float(self.adds)), total.new_empty(_WORKSPACE_BYTES, dtype=torch.uint8)
+        workspace = total.new_empty(_WORKSPACE_BYTES, dtype=torch.uint8)
         _call(
-            *("Matmul", handle, self.operation, one, _address(right.data), self.a, _address(left.data), self.b),
-            *(keep, out, self.c, out, self.c, choice, _address(workspace), c_size_t(_WORKSPACE_BYTES)),
-            c_void_p(torch.cuda.current_stream().cuda_stream),
+            *("Matmul", handle, self.operation, self.one, _address(right.data), self.a, _address(left.data), self.b),
+            *(self.keep, out, self.c, out, self.c, choice, _address(workspace), c_size_t(_WORKSPACE_BYTES)),
+            c_void_p(current_stream(total.device)),
         )
 
     def _choose(self, handle: c_void_p) -> "ctypes.Array[c_uint64]":
         """A `cublasLtMatmulHeuristicResult_t`: 96 bytes, which begin with the algorithm."""
         results, found = (c_uint64 * 12 * _CANDIDATES)(), c_int()
         problem = handle, self.operation, self.a, self.b, self.c, self.c, self.preference
-        _call("MatmulAlgoGetHeuristic", *problem, self.candidates, results, byref(found))
+        _call("MatmulAlgoGetHeuristic", *problem, 1 if self.adds else _CANDIDATES, results, byref(found))
         if not found.value:
             raise RuntimeError("cuBLASLt has no kernel for this FP8 product here. Switch off call_cublaslt.")
         return next(filter(_is_faster, results[: found.value]), results[0])

@@ -1,8 +1,9 @@
 """FP8's operations on a GPU: cuBLAS for single products, and our kernels for the rest. `reference` documents each."""
 
 import functools
+from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -18,6 +19,7 @@ from yunmo_megatron.fp8.sources import Gathered, Matrices, Normalized, Request, 
 from yunmo_megatron.fused.experts import offsets_of
 from yunmo_megatron.fused.norm import norm_gradients as norm_gradients
 from yunmo_megatron.fused.rows import sum_rows as sum_rows
+from yunmo_megatron.hopper.launching import current_stream, form_of, launch, run
 
 
 class Tile(NamedTuple):
@@ -44,6 +46,7 @@ GROUPED_TILES = {False: GroupedTile(256, 8, 3, flatten=True), True: GroupedTile(
 _SPAN = 32
 """The blocks of tokens that tensor cores sum in their own precision for an expert's weight gradient."""
 _SECOND_PASS_PROGRAMS = 528
+_spare_states: dict[tuple[torch.device, int], list[Tensor]] = defaultdict(list)
 _SCALING = {
     "tensor": F.ScalingType.TensorWise,
     "vector": F.ScalingType.BlockWise1x128,
@@ -52,48 +55,49 @@ _SCALING = {
 
 
 def quantize(source: Source, request: Request) -> Quantized:
-    rows, form, granularity = request.rows, request.format, request.granularity
-    tile = TILES[type(source), granularity != "tensor"]
+    rows, form, granularity, guess = request.rows, request.format, request.granularity, request.guess
+    tile, device = TILES[type(source), granularity != "tensor"], guess.device
     produce, launches, shares = _producer(source, tile)
-    height, width = rows.padded, sum(columns for _, columns in launches) * (1 + isinstance(source, SwigluGradient))
-    scale = request.tally.new_empty(1, dtype=torch.float32) if granularity == "tensor" else None
-    state = None if scale is None else request.guess.new_zeros(2)
+    height, width = rows.padded, sum([columns for _, columns in launches]) * (1 + isinstance(source, SwigluGradient))
+    scale = guess.new_empty(1, dtype=torch.float32) if granularity == "tensor" else None
+    state = None if scale is None else _zero_state(device)
     plain = _allocate(height, width, scale, request) if request.plain else None
     transposed = _allocate(width, height, scale, request) if request.transposed else None
-    (data, scales), (data_t, scales_t) = (operand[:2] if operand else (None, None) for operand in (plain, transposed))
-    places, first_column, size = [], 0, tile[:2]
+    data, scales, _ = plain or (None, None, None)
+    data_t, scales_t, _ = transposed or (None, None, None)
+    # What is allocated here is always aligned, so these determine the form of all but the source.
+    common = device, produce.__name__, tile, form, granularity, request.plain, request.transposed, height, width
+    second_passes, first_column, size = [], 0, tile[:2]
     for arguments, columns in launches:
         across = columns // tile.columns
-        place = rows.blocks, rows.count, height, width, first_column, across, state, request.guess
-        places.append((arguments, height // tile.rows * across, place))
+        tiles, call = height // tile.rows * across, (common, form_of((*arguments, rows.blocks)), first_column)
+        place = rows.blocks, rows.count, height, width, first_column, across, state, guess
+        first = produce, arguments, data, scales, data_t, scales_t, *place, granularity, form.top, *size
+        launch(quantize_kernels.first_pass, call, (tiles, 1, 1), *first, num_warps=tile.warps)
+        second = produce, arguments, data, scale, data_t, *place, request.tally, form.top, form.step, *size
+        second_passes.append((call, (min(tiles, _SECOND_PASS_PROGRAMS), 1, 1), second))
         first_column += columns
-    for arguments, tiles, place in places:
-        quantize_kernels.first_pass[(tiles,)](
-            produce,
-            arguments,
-            data,
-            scales,
-            data_t,
-            scales_t,
-            *place,
-            granularity,
-            form.top,
-            *size,
-            num_warps=tile.warps,
-        )
     if state is not None and request.group is not None:
         dist.all_reduce(state[:1], dist.ReduceOp.MAX, request.group)
-    for arguments, tiles, place in places:
-        quantize_kernels.second_pass[(min(tiles, _SECOND_PASS_PROGRAMS),)](
-            *(produce, arguments, data, scale, data_t, *place, request.tally, form.top, form.step, *size),
-            num_warps=tile.warps,
-        )
+    for call, grid, second in second_passes:
+        launch(quantize_kernels.second_pass, call, grid, *second, num_warps=tile.warps)
     if isinstance(source, SwigluGradient) and shares is not None:
         torch.sum(shares[:, : rows.count], 0, out=source.dfactors)
     return Quantized(plain, transposed)
 
 
-def _producer(source: Source, tile: Tile) -> tuple[object, list[tuple[tuple[object, ...], int]], Tensor | None]:
+def _zero_state(device: torch.device) -> Tensor:
+    """Two zeros for the kernels on the current stream. Filling many at once saves a launch for each tensor."""
+    if device.type != "cuda" or torch.cuda.is_current_stream_capturing():  # each replay of a graph must fill anew
+        return torch.zeros(2, dtype=torch.int32, device=device)
+    spare = _spare_states[device, current_stream(device)]
+    if not spare:
+        with torch.inference_mode(False):
+            spare += torch.zeros(256, 4, dtype=torch.int32, device=device)[:, :2].unbind()  # each on 16 bytes
+    return spare.pop()
+
+
+def _producer(source: Source, tile: Tile) -> tuple[Any, list[tuple[tuple[object, ...], int]], Tensor | None]:
     """The function that makes tiles; each launch's arguments for it and padded columns; and where sums are left."""
     if isinstance(source, Matrices):
         parts = [part if part.stride(1) == 1 else part.contiguous() for part in source.parts]
@@ -125,8 +129,9 @@ def _allocate(rows: int, depth: int, scale: Tensor | None, request: Request) -> 
 
 
 def inverse_rms(x: Tensor, eps: float) -> Tensor:
-    out, width = x.new_empty(len(x), dtype=torch.float32), triton.next_power_of_2(x.shape[1])
-    quantize_kernels.inverse_rms[(len(x),)](x, out, x.shape[1], eps, width, num_warps=min(16, max(1, width // 1024)))
+    rows, width = x.shape
+    out, block = x.new_empty(rows, dtype=torch.float32), 1 << (width - 1).bit_length()
+    run(quantize_kernels.inverse_rms, rows, x, out, width, eps, block, num_warps=min(16, max(1, block // 1024)))
     return out
 
 

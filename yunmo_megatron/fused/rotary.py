@@ -6,6 +6,8 @@ import triton.language as tl
 from torch import Tensor
 from torch.autograd.function import FunctionCtx, once_differentiable
 
+from yunmo_megatron.hopper.launching import run
+
 
 def rotate(x: Tensor, angles: Tensor, scale: float = 1.0) -> Tensor:
     """Apply rotary position embedding, with channel i paired with channel `i + r / 2`. The result is shaped like `x`.
@@ -93,8 +95,10 @@ def _launch(x: Tensor, cos_sin: Tensor | None, direction: float = 1.0, out: Tens
     half = width // 2 if cos_sin is None else cos_sin.shape[2]
     if 2 * half < width:
         out[..., 2 * half :] = x[..., 2 * half :]
-    heads, channels = triton.next_power_of_2(groups * heads_per_group), triton.next_power_of_2(half)
-    _rotate[(tokens * batch,)](
+    heads, channels = 1 << (groups * heads_per_group - 1).bit_length(), 1 << (half - 1).bit_length()
+    run(
+        _rotate,
+        tokens * batch,
         *(x, cos_sin, out, *x.stride()[:4], *out.stride()[:4], batch, direction),
         *(groups * heads_per_group, heads_per_group, half, heads, channels),
         num_warps=min(4, max(1, heads * channels // 512)),

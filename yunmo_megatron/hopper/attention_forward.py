@@ -14,6 +14,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma, warpgroup_mma
 
 from yunmo_megatron.hopper.compat import sync_warps, tma_load, tma_store
+from yunmo_megatron.hopper.launching import on_device, run
 from yunmo_megatron.hopper.shared import (
     FACTOR,
     LOG2_E,
@@ -48,8 +49,10 @@ def attention_forward(q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Te
     q, k, v = map(packed, (q, k, v))
     tokens, batch, heads, _ = q.shape
     out, lse = torch.empty_like(q), q.new_empty(batch, heads, tokens, dtype=torch.float32)
-    with torch.cuda.device(q.device):
-        _attention_forward[(tokens // 64 * batch * heads // 4,)](
+    with on_device(q.device):
+        run(
+            _attention_forward,
+            tokens // 64 * batch * heads // 4,
             *(tiles_of(tensor.view(tokens, -1), [64, 64]) for tensor in (q, out)),
             *(tiles_of(tensor.view(tokens, -1), [128, 64]) for tensor in (k, v)),
             *(lse, tokens // 64, float(scale), heads // k.shape[2]),

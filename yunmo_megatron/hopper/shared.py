@@ -4,6 +4,7 @@ The copy engine (TMA) fills a ring of buffers ahead of the warps that read them.
 and barrier `i % n`. An `mbarrier.arrive` is made by one thread for its whole partition, so `sync_warps` goes before it.
 """
 
+import functools
 from collections.abc import Sequence
 
 from torch import Tensor
@@ -27,9 +28,12 @@ def packed(tensor: Tensor) -> Tensor:
 
 def tiles_of(tensor: Tensor, shape: Sequence[int]) -> TensorDescriptor:
     """A descriptor by which the copy engine moves tiles of this shape. It reads zeros beyond the tensor's edges."""
-    swizzle = 128 if len(shape) > 1 else 0
-    layout = gl.NVMMASharedLayout(swizzle, 8 * tensor.element_size(), rank=len(shape))
-    return TensorDescriptor.from_tensor(tensor, list(shape), layout)
+    return TensorDescriptor.from_tensor(tensor, list(shape), _layout(tensor.element_size(), len(shape)))
+
+
+@functools.cache
+def _layout(size: int, rank: int) -> gl.NVMMASharedLayout:
+    return gl.NVMMASharedLayout(128 if rank > 1 else 0, 8 * size, rank=rank)
 
 
 @gluon.jit

@@ -14,6 +14,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.autograd.function import FunctionCtx, once_differentiable
 
+from yunmo_megatron.hopper.launching import on_device, run
 from yunmo_megatron.kda.chunks.decay import sigmoid_of
 from yunmo_megatron.kda.chunks.plan import chunk_table
 
@@ -44,10 +45,9 @@ class _Convolve(torch.autograd.Function):
     @staticmethod
     def forward(ctx: _Context, x: Tensor, weight: Tensor, chunks: Tensor) -> Tensor:
         out, channels = x.new_empty(x.shape), x.shape[1]
-        with torch.cuda.device_of(x):
-            kda_convolve[(len(chunks) * -(-channels // FORWARD["BLOCK"]),)](
-                x, weight, out, chunks, x.stride(0), channels, **FORWARD
-            )
+        with on_device(x.device):
+            programs = len(chunks) * -(-channels // FORWARD["BLOCK"])
+            run(kda_convolve, programs, x, weight, out, chunks, x.stride(0), channels, **FORWARD)
         ctx.chunks = chunks
         ctx.save_for_backward(x, weight)
         return out

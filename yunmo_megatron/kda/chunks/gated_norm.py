@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.autograd.function import FunctionCtx, once_differentiable
 
+from yunmo_megatron.hopper.launching import on_device, run
 from yunmo_megatron.kda.chunks.decay import sigmoid_of
 
 _ELEMENTS, _ROUNDS = 2048, 16
@@ -26,10 +27,9 @@ class _GatedNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: _Context, x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
         out, width = torch.empty_like(x), len(weight)
-        with torch.cuda.device_of(x):
-            kda_gated_norm[(-(-x.numel() // _ELEMENTS),)](
-                x, gate, weight, out, x.numel() // width, eps, WIDTH=width, ROWS=_ELEMENTS // width
-            )
+        with on_device(x.device):
+            programs, rows = -(-x.numel() // _ELEMENTS), x.numel() // width
+            run(kda_gated_norm, programs, x, gate, weight, out, rows, eps, WIDTH=width, ROWS=_ELEMENTS // width)
         ctx.eps = eps
         ctx.save_for_backward(x, gate, weight)
         return out

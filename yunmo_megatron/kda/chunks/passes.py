@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from yunmo_megatron.hopper.launching import run
 from yunmo_megatron.hopper.shared import tiles_of
 from yunmo_megatron.kda.chunks.gradients import kda_input_gradients
 from yunmo_megatron.kda.chunks.plan import CHUNK_TOKENS, Plan
@@ -174,7 +175,8 @@ def to_prepare(inputs: Inputs, plan: Plan, kept: Kept | None) -> Prepared:
 def _prepare(inputs: Inputs, rule: Rule, kept: Kept | None) -> Prepared:
     q, k, _, g, beta, _, A_log, dt_bias = inputs
     (_, heads, width), prepared = q.shape, to_prepare(inputs, rule.plan, kept)
-    kda_within_chunks[(len(rule.plan.chunks) * heads,)](
+    run(
+        kda_within_chunks, len(rule.plan.chunks) * heads,
         *(tiles_of(x.flatten(1), [CHUNK_TOKENS, BLOCK.value]) for x in (q, k, g)), beta, A_log, dt_bias, *prepared,
         rule.plan.chunks, rule.scale, rule.bound, heads, K=width, GATE=rule.gate, FIRST=not kept, **WITHIN,
     )  # fmt: skip
@@ -197,12 +199,14 @@ def _across_cuts(
         return
     v, (_, heads, values, width) = inputs.v, at_cuts.shape
     programs = len(plan.pieces) * heads * (values + width * (dout is None)) // VALUES.value
-    kda_scan_to_cuts[(programs,)](
-        v, dout, *prepared, plan.pieces, outer, at_cuts, maps, v.stride(0), heads, K=width, V=values, **SCAN
-    )
-    kda_join_cuts[(len(plan.runs) * heads * values // _JOIN_ROWS,)](
-        at_cuts, maps, plan.runs, heads, K=width, V=values, ROWS=_JOIN_ROWS, BACKWARD=dout is not None
-    )
+    run(
+        kda_scan_to_cuts, programs, v, dout, *prepared, plan.pieces, outer, at_cuts, maps, v.stride(0), heads,
+        K=width, V=values, **SCAN,
+    )  # fmt: skip
+    run(
+        kda_join_cuts, len(plan.runs) * heads * values // _JOIN_ROWS, at_cuts, maps, plan.runs, heads,
+        K=width, V=values, ROWS=_JOIN_ROWS, BACKWARD=dout is not None,
+    )  # fmt: skip
 
 
 def _scan(
@@ -211,7 +215,7 @@ def _scan(
 ) -> None:  # fmt: skip
     v, (_, heads, values) = inputs.v, inputs.v.shape
     programs = len(plan.pieces) * heads * values // VALUES.value * (1 if dout is None else 2)
-    kda_scan[(programs,)](
-        v, dout, *prepared, plan.pieces, *forward_side, *backward_side, v.stride(0), heads,
+    run(
+        kda_scan, programs, v, dout, *prepared, plan.pieces, *forward_side, *backward_side, v.stride(0), heads,
         K=inputs.q.shape[2], V=values, **SCAN,
     )  # fmt: skip
