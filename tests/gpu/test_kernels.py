@@ -62,6 +62,14 @@ def test_fused_operators(check):
     check("cuda")
 
 
+def test_torch_compile_follows_rotary_in_one_graph():
+    from yunmo_megatron.fused.rotary import rotate
+
+    x, angles = torch.randn(16, 2, 4, 64, device="cuda"), torch.randn(16, 32, device="cuda").repeat(1, 2)
+    turns = rotate, torch.compile(rotate, backend="aot_eager", fullgraph=True)
+    assert_close(*(with_gradients(partial(turn, angles=angles), x) for turn in turns), 1e-6)
+
+
 @pytest.mark.parametrize("backend", ["liger", "pytorch"])
 @pytest.mark.parametrize("z_loss", [0.0, 0.05])
 def test_the_loss(backend, z_loss):

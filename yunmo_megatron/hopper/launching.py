@@ -13,7 +13,7 @@ from torch import Tensor
 _compiled: dict[tuple[int, Hashable], Any] = {}
 _MOST_FORMS = 8192
 """Sizes that vary from call to call would otherwise fill `_compiled` without end."""
-_OWN_FORM = frozenset({int, float, bool, str, type(None)})
+_OWN_FORM = frozenset({int, str, type(None)})
 
 
 class Address(NamedTuple):
@@ -52,6 +52,9 @@ def launch(kernel: Any, form: Hashable, grid: tuple[int, int, int], *arguments: 
 
 def run(kernel: Any, programs: int, /, *arguments: object, **options: Any) -> None:
     """`kernel[(programs,)](*arguments, **options)`, which is quick when all of its numbers have been seen before."""
+    if torch.compiler.is_compiling():  # which can follow Triton's own launch
+        kernel[(programs,)](*arguments, **options)
+        return
     arguments += tuple(map(options.pop, kernel.arg_names[len(arguments) :]))
     launch(kernel, (form_of(arguments), *options.items()), (programs, 1, 1), *arguments, **options)
 
@@ -68,4 +71,4 @@ def _form(argument: Any) -> Hashable:
         return form_of(argument)
     if hasattr(argument, "block_shape"):  # a descriptor, of Gluon's kind
         return _form(argument.base), *argument.block_shape, argument.layout, argument.padding
-    return argument
+    return type(argument).__name__, argument  # since 1 == 1.0 == True
