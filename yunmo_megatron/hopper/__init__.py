@@ -8,7 +8,7 @@ These kernels remove passes that cuBLAS and cuDNN cannot. Each has a portable co
 - `symmetric`: a chain of symmetric products in one launch, in fp16, for Muon.
 - `experts`: all of a rank's SwiGLU experts, as grouped `product`s over `groups`, and `expert_gradients`.
 - `shared`: shared-memory buffers and barriers. `instructions`: cheaper conversions.
-- `compat`: all that differs between Triton versions.
+- `compat`: all that differs between Triton versions. `launching`: quicker launches, of any Triton kernel.
 """
 
 import functools
