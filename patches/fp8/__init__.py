@@ -38,7 +38,7 @@ patch = Patch(
             False, "Tensor cores keep the whole sum for an input's gradient, as they do in the forward pass"
         ),
         "call_cublaslt": Option(
-            True, "Call cuBLASLt directly, for faster forward products and to add weight gradients to their buffers"
+            True, "Call cuBLASLt directly, to speed up large forward products and add weight gradients in place"
         ),
         "replay_experts": Option(
             True, "With all experts on one rank and no recompute, the backward pass repeats their first product"

@@ -59,8 +59,8 @@ class Quantizer:
         gradients: The format of gradients; weights and activations are always E4M3. E5M2 has more range and a bit
             less precision, and needs a scale a tensor.
         fast_input_gradients: Whether tensor cores keep the whole sum for an input's gradient, as in the forward pass.
-        call_cublaslt: Whether to call cuBLASLt directly, on a GPU with a scale a tensor. Forward products then get
-            faster kernels, and a weight's gradient is added to its buffer by the product itself.
+        call_cublaslt: Whether to call cuBLASLt directly, on a GPU with a scale a tensor. Large forward products then
+            get faster kernels, and a weight's gradient is added to its buffer by the product itself.
     """
 
     def __init__(
