@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from yunmo_megatron.hopper.launching import Address, launch
+from yunmo_megatron.hopper.launching import Address, form_of, launch, run
 
 TILE, DEPTH = 128, 64
 _GROUP = 8
@@ -105,9 +105,8 @@ def normalized(matrices: Tensor, dtype: torch.dtype) -> Tensor:
     batch, rows, columns = shape = matrices.shape
     chunk = -(-rows * columns // (_SHARES.value * _RUN.value)) * _RUN.value
     shares = -(-rows * columns // chunk)
-    squares, sizes = matrices.new_empty(batch * shares, dtype=torch.float32), (rows * columns, shares, chunk)
-    form = dense.device, dense.dtype, dense.data_ptr() % 16, sizes
-    launch(_sum_squares, form, (batch * shares, 1, 1), dense, squares, *sizes, num_warps=8)
+    squares = matrices.new_empty(batch * shares, dtype=torch.float32)
+    run(_sum_squares, batch * shares, dense, squares, rows * columns, shares, chunk, num_warps=8)
     out = matrices.new_empty(shape, dtype=dtype)
     _launch_scale_and_add(out, matrices, squares, shares, 1.0, 0.0, divide=True)
     return out
@@ -120,9 +119,8 @@ def _launch_scale_and_add(
     batch, rows, columns = out.shape
     rest = rows, columns, *out.stride(), *source.stride(), keep != 0, divide, 64
     tensors = out, source, factors
-    form = out.device, *[None if own is None else (own.dtype, own.data_ptr() % 16) for own in tensors], rest
     grid = -(-rows // 64) * -(-columns // 64) * batch, 1, 1
-    launch(_scale_and_add, form, grid, *tensors, factor, keep, each, *rest)
+    launch(_scale_and_add, (form_of(tensors), rest), grid, *tensors, factor, keep, each, *rest)
 
 
 @triton.jit
